@@ -1,0 +1,128 @@
+"""The chunk kernel's forward pass: an online softmax over the key blocks that a block of queries can see."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from cqsa_kernels.attention import configs
+from cqsa_kernels.attention.launch import shared_arguments, token_source
+from cqsa_kernels.attention.merge import merge
+from cqsa_kernels.attention.rule import ScoreRule
+from cqsa_kernels.attention.scoring import (
+    as_shift,
+    block_count,
+    block_ranges,
+    dropout_factors,
+    exp_shifted,
+    load_bias,
+    load_tokens,
+    nth_block,
+    row_spans,
+    score,
+    token_pointers,
+)
+from cqsa_kernels.blocks import LOG2_E, dot, load_rows, offset, store_rows
+from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
+
+
+@triton.jit(
+    do_not_specialize=["lse_batch", "lse_head", "splits", "batches", "heads", "n_queries", "n_keys", "lower", "upper"],
+    do_not_specialize_on_alignment=["Lse"],
+)
+def attention_forward(
+    Q: tl.tensor, q_strides: tl.tuple, K: tl.tensor, k_strides: tl.tuple, V: tl.tensor, v_strides: tl.tuple,
+    Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor, lse_batch: int, lse_head: int, Spans: tl.tensor, splits: int,
+    rule: tl.tuple, allowed: tl.tuple, additive: tl.tuple, batches: int, heads: int, n_queries: int, n_keys: int,
+    lower: int, upper: int, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr, BANDS: tl.constexpr, RAW: tl.constexpr, SKIP: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, PACK: tl.constexpr, RESUME: tl.constexpr,
+) -> None:  # fmt: skip
+    # A row is one query of one of the PACK heads. Late rows see most under a causal mask, so they start first.
+    row_blocks = tl.cdiv(n_queries * PACK, ROWS)
+    program = tl.program_id(0)
+    rows = (row_blocks - 1 - program % row_blocks) * ROWS + tl.arange(0, ROWS)
+    split = program // row_blocks % splits
+    first_head = program // row_blocks // splits % (heads // PACK) * PACK
+    batch = program // row_blocks // splits // (heads // PACK)
+    head = first_head if PACK == 1 else first_head + rows % PACK
+    pair_head = first_head if PACK == 1 else head[:, None]
+    queries = rows // PACK
+    valid = queries < n_queries
+
+    q = load_rows(token_pointers(Q, q_strides, batch, head, queries), valid, q_strides[3], DIM, BLOCK_DIM)
+    Out = token_pointers(Out, out_strides, batch * splits + split, head, queries)
+    Lse += offset((lse_batch, lse_head), batch * splits + split, head) + queries
+    if RESUME:
+        peak = as_shift(tl.load(Lse, valid, other=0.0), RAW)
+        acc = load_rows(Out, valid, out_strides[3], VALUE_DIM, BLOCK_VALUE).to(tl.float32)
+    else:
+        peak = tl.full((ROWS,), -float("inf"), tl.float32)
+        acc = tl.zeros((ROWS, BLOCK_VALUE), tl.float32)
+    total = tl.full((ROWS,), 1.0, tl.float32)
+
+    for band in range(BANDS):
+        last_queries = tl.minimum(queries, n_queries - 1)
+        start, stop = row_spans(Spans, batches, batch, band, last_queries, n_queries, n_keys, lower, upper, BANDS)
+        ranges = block_ranges(start, stop, COLUMNS)
+        if splits > 1:
+            # Share out the visible keys, not the buffer: most of a static cache may be unused.
+            share = tl.cdiv(ranges[3] - ranges[0], splits)
+            start = tl.maximum(start, (ranges[0] + split * share) * COLUMNS)
+            stop = tl.minimum(stop, (ranges[0] + (split + 1) * share) * COLUMNS)
+            ranges = block_ranges(start, stop, COLUMNS)
+        for EDGE in tl.static_range(2):
+            for n in range(block_count(ranges, EDGE)):
+                first = nth_block(ranges, n, EDGE) * COLUMNS
+                keys = first + tl.arange(0, COLUMNS)[None, :]
+                bias = load_bias(allowed, additive, batch, pair_head, queries[:, None], keys, n_queries, n_keys)
+                if not SKIP or tl.max((bias != -float("inf")).to(tl.int32)) > 0:
+                    k = load_tokens(K, k_strides, batch, first_head // GROUP, first, n_keys, COLUMNS, DIM, BLOCK_DIM)
+                    scores = score(dot(q, k.T), bias, rule, RAW)[0]
+                    if EDGE:
+                        scores = tl.where((keys >= start[:, None]) & (keys < stop[:, None]), scores, -float("inf"))
+                    new_peak = tl.maximum(peak, tl.max(scores, 1) * (rule.scale * LOG2_E if RAW else 1.0))
+                    shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+                    weights = exp_shifted(scores, shift[:, None], rule, RAW)
+                    decay = tl.exp2((peak - shift) * (1.0 if RAW else LOG2_E))
+                    total = total * decay + tl.sum(weights, 1)
+                    peak = new_peak
+                    if rule.seeds is not None:
+                        weights *= dropout_factors(rule, batch, pair_head, queries[:, None], keys)
+                    acc *= decay[:, None]
+                    v = load_tokens(
+                        V, v_strides, batch, first_head // GROUP, first, n_keys, COLUMNS, VALUE_DIM, BLOCK_VALUE
+                    )
+                    acc = dot(weights.to(v.dtype), v, acc)
+
+    total = tl.where(total == 0, 1.0, total)
+    store_rows(Out, valid, out_strides[3], acc / total[:, None], VALUE_DIM, ADD=False)
+    tl.store(Lse, (peak / LOG2_E if RAW else peak) + tl.log(total), valid)
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, rule: ScoreRule, resume: bool, splits: int = 1
+) -> None:
+    """See `twin.forward`."""
+    batch, heads, n_queries, _ = q.shape
+    arguments = shared_arguments(q, k, v, rule)
+    config = configs.choose(q, v, arguments["RAW"]).forward
+    pack, rows = 1, config.rows
+    if n_queries <= configs.PACKED_QUERIES:
+        pack = arguments["GROUP"]
+        rows = 16 if block_width(n_queries * pack) == 16 else rows
+    parts, part_lses = out, lse
+    if splits > 1:
+        parts = torch.empty(batch * splits, *out.shape[1:], dtype=torch.float32, device=q.device)
+        part_lses = parts.new_empty(parts.shape[:3])
+    descriptors = configs.wants_descriptors(q, k)
+    grid = ceil_div(n_queries * pack, rows) * splits * (heads // pack) * batch
+    with launching_on(q.device):
+        attention_forward[(grid,)](
+            q, q.stride(), *token_source(k, config.columns, descriptors), *token_source(v, config.columns, descriptors),
+            parts, parts.stride(), part_lses, *part_lses.stride()[:2], rule.spans, splits, **arguments,
+            ROWS=rows, COLUMNS=config.columns, PACK=pack, RESUME=resume and splits == 1,
+            num_warps=config.warps, num_stages=config.stages,
+        )  # fmt: skip
+    if splits > 1:
+        merge(parts.view(batch, splits, *out.shape[1:]), part_lses.view(batch, splits, heads, -1), out, lse, resume)

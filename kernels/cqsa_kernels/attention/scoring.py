@@ -1,0 +1,154 @@
+"""Device code that applies a ScoreRule, shared by the forward and backward kernels.
+
+`queries` and `keys` are index vectors already shaped to broadcast, so one function serves [queries, keys] blocks
+and transposed ones.
+"""
+
+import triton
+import triton.language as tl
+
+from cqsa_kernels.attention import rule as host
+from cqsa_kernels.blocks import LOG2_E, load_rows, offset
+
+MASKING_BIAS = tl.constexpr(host.MASKING_BIAS)
+BATCH_STEP = tl.constexpr(host.BATCH_STEP)
+HEAD_STEP = tl.constexpr(host.HEAD_STEP)
+FIRST_MULTIPLIER = tl.constexpr(host.HASH_MULTIPLIERS[0])
+SECOND_MULTIPLIER = tl.constexpr(host.HASH_MULTIPLIERS[1])
+HASH_BITS = tl.constexpr(host.HASH_BITS)
+
+
+@triton.jit
+def load_tokens(
+    X: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, first: tl.tensor, length: tl.tensor,
+    TOKENS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[TOKENS, BLOCK] of one head, zero beyond the tensor. X is a descriptor where it comes without strides."""
+    if strides is None:
+        block = X.load([batch, head, first, 0]).reshape(TOKENS, BLOCK)
+    else:
+        tokens = first + tl.arange(0, TOKENS)
+        block = load_rows(token_pointers(X, strides, batch, head, tokens), tokens < length, strides[3], WIDTH, BLOCK)
+    return block
+
+
+@triton.jit
+def token_pointers(X: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return X + offset(strides, batch, head) + tokens.to(tl.int64) * strides[2]
+
+
+@triton.jit
+def row_spans(
+    Spans: tl.tensor, batches: tl.tensor, batch: tl.tensor, band: tl.tensor, rows: tl.tensor, n_rows: tl.tensor,
+    n_columns: tl.tensor, lower: tl.tensor, upper: tl.tensor, BANDS: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The columns [start, stop) that each row sees in one band."""
+    start = tl.maximum(rows + lower, 0)
+    stop = tl.minimum(rows + upper + 1, n_columns)
+    if Spans is not None:
+        Starts = Spans + tl.cast(batch * BANDS + band, tl.int64) * n_rows + rows
+        start = tl.maximum(start, tl.load(Starts))
+        stop = tl.minimum(stop, tl.load(Starts + tl.cast(batches * BANDS, tl.int64) * n_rows))
+    return start, stop
+
+
+@triton.jit
+def block_ranges(start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """Column blocks [first, last) meet some row's span; of those, [inner_first, inner_last) lie inside every span."""
+    last = tl.cdiv(tl.max(tl.where(start < stop, stop, 0)), BLOCK)
+    first = tl.min(tl.where(start < stop, start // BLOCK, last))
+    inner_first = tl.minimum(tl.maximum(tl.cdiv(tl.max(start), BLOCK), first), last)
+    inner_last = tl.minimum(tl.maximum(tl.min(stop) // BLOCK, inner_first), last)
+    return first, inner_first, inner_last, last
+
+
+@triton.jit
+def block_count(ranges: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
+    """How many blocks need the span test (EDGE), or how many do not."""
+    first, inner_first, inner_last, last = ranges
+    return last - first - (inner_last - inner_first) if EDGE else inner_last - inner_first
+
+
+@triton.jit
+def nth_block(ranges: tl.tuple, n: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
+    first, inner_first, inner_last, _ = ranges
+    return first + n + tl.where(first + n < inner_first, 0, inner_last - inner_first) if EDGE else inner_first + n
+
+
+@triton.jit
+def _load_pairs(
+    mask: tl.tuple, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor, n_queries: tl.tensor,
+    n_keys: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """A block of a dense mask. One that is the same for every query is loaded as a vector."""
+    pointers = mask[0] + offset((mask[1], mask[2]), batch, head) + keys.to(tl.int64) * mask[3]
+    valid = keys < n_keys
+    if len(mask) == 5:
+        pointers += queries.to(tl.int64) * mask[4]
+        valid &= queries < n_queries
+    pointers, valid = tl.broadcast(pointers, valid)
+    return tl.load(pointers, valid, other=0)
+
+
+@triton.jit
+def load_bias(
+    allowed: tl.tuple, additive: tl.tuple, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    n_queries: tl.tensor, n_keys: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The boolean and the additive mask as one term to add to the scores."""
+    bias = tl.zeros((1, 1), tl.float32)
+    if additive is not None:
+        bias = _load_pairs(additive, batch, head, queries, keys, n_queries, n_keys).to(tl.float32)
+        bias = tl.where(bias < MASKING_BIAS, -float("inf"), bias)
+    if allowed is not None:
+        bias = tl.where(_load_pairs(allowed, batch, head, queries, keys, n_queries, n_keys) != 0, bias, -float("inf"))
+    return bias
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    # The exponential form cancels near zero, where the series is exact to fp32.
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+    return tl.where(square < 0.0625, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+
+
+@triton.jit
+def score(products: tl.tensor, bias: tl.tensor, rule: tl.tuple, RAW: tl.constexpr) -> tuple:
+    """Scores, and their derivative by scale * q.k. RAW leaves the scale for `exp_shifted` to fold in."""
+    slope = 1.0
+    if not RAW:
+        products *= rule.scale
+        if rule.softcap is not None:
+            capped = _tanh(products / rule.softcap)
+            products, slope = capped * rule.softcap, 1 - capped * capped
+        products = tl.where(bias == -float("inf"), bias, products + bias)
+    return products, slope
+
+
+@triton.jit
+def as_shift(natural: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
+    """A logarithm in the base that `exp_shifted` works in: 2 for RAW scores, else e."""
+    return natural * LOG2_E if RAW else natural
+
+
+@triton.jit
+def exp_shifted(scores: tl.tensor, shift: tl.tensor, rule: tl.tuple, RAW: tl.constexpr) -> tl.tensor:
+    """exp(score - shift). RAW takes one fused multiply-add; a bias can be too large for that to cancel."""
+    return tl.exp2(scores * (rule.scale * LOG2_E) - shift) if RAW else tl.exp2((scores - shift) * LOG2_E)
+
+
+@triton.jit
+def _hash(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.uint32)
+    x = (x ^ (x >> 15)) * FIRST_MULTIPLIER
+    return (x ^ (x >> 15)) * SECOND_MULTIPLIER
+
+
+@triton.jit
+def dropout_factors(
+    rule: tl.tuple, batch: tl.tensor, head: tl.tensor, queries: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    row = tl.load(rule.seeds) + tl.cast(batch, tl.int64) * BATCH_STEP + tl.cast(head, tl.int64) * HEAD_STEP + queries
+    bits = _hash(_hash(row) ^ _hash(tl.load(rule.seeds + 1) + keys)) >> (32 - HASH_BITS)
+    return tl.where(bits.to(tl.int32) >= rule.drop_threshold, rule.keep_scale, 0.0)

@@ -1,0 +1,53 @@
+"""Launch configurations of the SSD kernels. They are fixed, so a first call compiles and never tunes."""
+
+from typing import NamedTuple
+
+import torch
+
+from cqsa_kernels.dispatch import block_width, ceil_div, hardware
+
+# A segment shorter than this saves less than its extra pass and launch cost.
+MIN_SEGMENT_TOKENS = 1024
+MAX_SEGMENTS = 64
+
+
+class Launch(NamedTuple):
+    warps: int
+    stages: int
+
+
+class Config(NamedTuple):
+    chunk: int  # tokens
+    channels: int  # of a head, in one program; wider heads are independent slices
+    sweep: Launch
+    gradients: Launch
+
+
+# Both tables are keyed by the bytes in a token's B, rounded up to a block.
+HOPPER = {
+    128: Config(64, 64, Launch(4, 3), Launch(4, 2)),
+    256: Config(64, 64, Launch(4, 3), Launch(8, 2)),
+    512: Config(64, 64, Launch(8, 2), Launch(8, 1)),
+}
+# Under 99 KiB of shared memory.
+COMPACT = {
+    128: Config(32, 64, Launch(4, 2), Launch(4, 1)),
+    256: Config(32, 32, Launch(4, 2), Launch(4, 1)),
+    512: Config(32, 32, Launch(4, 1), Launch(4, 1)),
+    1024: Config(16, 16, Launch(4, 1), Launch(4, 1)),
+}
+
+
+def choose(x: torch.Tensor, B: torch.Tensor) -> Config:
+    width = max(128, block_width(B.shape[3]) * x.element_size())
+    config = (HOPPER if x.element_size() == 2 and hardware(x.device).is_hopper else COMPACT)[width]
+    return config._replace(channels=min(config.channels, block_width(x.shape[3])))
+
+
+def segment_chunks(device: torch.device, programs: int, chunks: int, chunk: int) -> int:
+    """The chunks that one program walks: all of them, unless `programs` would leave most of the device idle."""
+    processors = hardware(device).processors
+    if 2 * programs > processors:
+        return chunks
+    segments = min(2 * processors // programs, chunks * chunk // MIN_SEGMENT_TOKENS, MAX_SEGMENTS)
+    return ceil_div(chunks, segments) if segments > 2 else chunks

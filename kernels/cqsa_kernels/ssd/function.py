@@ -1,0 +1,103 @@
+"""The SSD kernels as one autograd node."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cqsa_kernels.dispatch import launching_on
+from cqsa_kernels.opaque import opaque
+from cqsa_kernels.ssd import configs
+from cqsa_kernels.ssd.decay import decay_factors, decay_gradients
+from cqsa_kernels.ssd.gradients import chunk_gradients
+from cqsa_kernels.ssd.step import step
+from cqsa_kernels.ssd.sweep import empty_state, sweep
+
+
+def _forward_results(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), empty_state(x, B)
+
+
+@opaque("ssd", _forward_results)
+def _forward(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    initial: Tensor | None,
+    seq_idx: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    y, final = _forward_results(x, dt, A, B)
+    with launching_on(x.device):
+        if x.shape[1] == 1 and initial is not None:
+            step(x, dt, A, B, C, D, initial, final, y)
+        else:
+            config = configs.choose(x, B)
+            factors, documents = decay_factors(dt, A, seq_idx, config.chunk)
+            sweep(x, B, factors, config, initial, final, y=y, C=C, D=D, documents=documents)
+    return y, final
+
+
+def _backward_results(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    head_sums = A.new_empty(2, len(A), dtype=torch.float32)
+    return x.new_empty(x.shape), dt.new_empty(dt.shape), B.new_empty(2, *B.shape), head_sums, empty_state(x, B)
+
+
+@opaque("ssd_backward", _backward_results)
+def _backward(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    initial: Tensor | None,
+    seq_idx: Tensor | None,
+    dy: Tensor,
+    dfinal: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    dx, ddt, dBC, _, dinitial = _backward_results(x, dt, A, B)
+    config = configs.choose(x, B)
+    with launching_on(x.device):
+        # The states are twice the size of x, so they are computed again rather than kept from the forward pass.
+        factors, documents = decay_factors(dt, A, seq_idx, config.chunk)
+        states, dstates = x.new_empty(2, *factors.shape[:3], *dinitial.shape[2:])
+        sweep(x, B, factors, config, initial, None, states=states)
+        sweep(dy, C, factors, config, dfinal, dinitial, states=dstates, reverse=True)
+        partials = chunk_gradients(x, B, C, D, dy, factors, documents, states, dstates, dx, dBC, config)
+        return dx, ddt, dBC, decay_gradients(partials, factors, A, ddt), dinitial
+
+
+class Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*inputs)
+        return _forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
+        x, dt, A, B, C, D, initial, seq_idx = ctx.saved_tensors
+        dx, ddt, dBC, head_sums, dinitial = _backward(x, dt, A, B, C, D, initial, seq_idx, dy, dfinal.contiguous())
+        dD = None if D is None else head_sums[1].to(D.dtype)
+        return dx, ddt, head_sums[0].to(A.dtype), dBC[0], dBC[1], dD, None if initial is None else dinitial, None
+
+
+def scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    initial_state: Tensor | None,
+    seq_idx: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """See `cqsa_kernels.ssd.ssd`."""
+    D, seq_idx = (None if small is None else small.contiguous() for small in (D, seq_idx))
+    initial = None if initial_state is None else initial_state.float().contiguous()
+    inputs = (x, dt, A.contiguous(), B, C, D, initial, seq_idx)
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
+        return Scan.apply(*inputs)
+    return _forward(*inputs)
