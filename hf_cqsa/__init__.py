@@ -1,0 +1,41 @@
+"""Exact attention under a memory budget, and Mamba-2 hybrids. Importing this registers both with Transformers."""
+
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
+
+from cqsa_kernels.ssd import ssd
+from hf_cqsa.attention.api import attention, plan
+from hf_cqsa.attention.interface import cqsa_attention
+from hf_cqsa.attention.lazy_mask import describe_mask
+from hf_cqsa.hybrid.config import CQSAHybridConfig
+from hf_cqsa.hybrid.model import CQSAHybridForCausalLM, CQSAHybridForSequenceClassification, CQSAHybridModel
+
+__all__ = [
+    "CQSAHybridConfig",
+    "CQSAHybridForCausalLM",
+    "CQSAHybridForSequenceClassification",
+    "CQSAHybridModel",
+    "attention",
+    "plan",
+    "ssd",
+]
+
+AttentionInterface.register("cqsa", cqsa_attention)
+AttentionMaskInterface.register("cqsa", describe_mask)
+AutoConfig.register(CQSAHybridConfig.model_type, CQSAHybridConfig)
+AutoModel.register(CQSAHybridConfig, CQSAHybridModel)
+AutoModelForCausalLM.register(CQSAHybridConfig, CQSAHybridForCausalLM)
+AutoModelForSequenceClassification.register(CQSAHybridConfig, CQSAHybridForSequenceClassification)
+TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING[CQSAHybridConfig.model_type] = [
+    "q_proj",
+    "v_proj",
+    "in_proj",
+    "out_proj",
+]

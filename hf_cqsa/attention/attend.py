@@ -1,0 +1,72 @@
+"""The road that every call takes, from the public function and from a model, to the way of running it."""
+
+import torch
+from torch import Tensor
+
+from cqsa_kernels.attention.rule import ScoreRule
+from hf_cqsa.attention import compiled, engine, native
+from hf_cqsa.attention.call import Call
+from hf_cqsa.attention.mask import Mask
+from hf_cqsa.attention.planner import Limits
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def make_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask,
+    limits: Limits,
+    device: torch.device,
+    *,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+) -> Call:
+    """`bias` has four axes and `sinks` three; both broadcast."""
+    kind = q.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and q.dtype != torch.float64:
+        q, k, v = (x.to(torch.get_autocast_dtype(kind)) for x in (q, k, v))
+    if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must share one of the dtypes {DTYPES}; got {q.dtype}, {k.dtype} and {v.dtype}.")
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p must lie between 0 and 1; got {dropout_p}.")
+    if softcap is not None and not softcap > 0:
+        raise ValueError(f"softcap must be positive, or None for no cap; got {softcap}.")
+    seeds = torch.randint(2**31, (2,), device=q.device) if dropout_p else None
+    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
+    softcap = None if softcap is None else float(softcap)
+    rule = ScoreRule(scale, mask.lower, mask.upper, mask.spans, mask.allowed, bias, softcap, float(dropout_p), seeds)
+    trains = torch.is_grad_enabled()
+    bias_needs_grad = trains and bias is not None and bias.requires_grad
+    differentiable = trains and (q.requires_grad or k.requires_grad or v.requires_grad)
+    differentiable = differentiable or bias_needs_grad or (trains and sinks is not None and sinks.requires_grad)
+    return Call(q, k, v, rule, sinks, mask.blocks, limits, device, differentiable, bias_needs_grad)
+
+
+def attend(call: Call, out: Tensor | None = None) -> Tensor:
+    if call.q.numel() == 0 or call.v.numel() == 0:
+        # No scores exist; the empty product gives zeros of the right shape, and a graph.
+        shared = call.q.shape[1] // call.k.shape[1]
+        zeros = call.q @ (call.k.mT @ call.v).repeat_interleave(shared, 1)
+        return zeros if out is None else out.copy_(zeros)
+    if not torch.compiler.is_compiling():
+        return _attend_eagerly(call, out)
+    if call.blocks is None and out is None:
+        return compiled.attend(call)
+    return torch.compiler.disable(_attend_eagerly)(call, out)
+
+
+def _attend_eagerly(call: Call, out: Tensor | None) -> Tensor:
+    q, k, v, rule, sinks, blocks, limits = call[:7]
+    if out is None and sinks is None and blocks is None and limits.schedule is None and q.device == call.device:
+        causal = native.plain_causality(rule, q.shape[2], k.shape[2])
+        result = None if causal is None else native.attend_directly(q, k, v, causal, rule.scale, limits.budget)
+        if result is not None:
+            return result
+    if call.differentiable:
+        return engine.Attention.apply(q, k, v, rule.bias, sinks, call)
+    return engine.forward(call, out)[0]

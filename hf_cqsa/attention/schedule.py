@@ -1,0 +1,118 @@
+"""Schedules: the tasks into which a call is cut, and the tiles that each task owns. They touch no tensor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cqsa_kernels.dispatch import ceil_div
+from hf_cqsa.attention.quorums import ChunkPair, quorum_tasks
+from hf_cqsa.attention.workload import Workload
+
+
+class Tile(NamedTuple):
+    """A block of queries against a block of keys, for some batch rows and heads."""
+
+    batch: range
+    heads: range
+    kv_heads: range
+    queries: range
+    keys: range
+
+
+Task = list[Tile]
+Region = tuple[range, range, range]  # batch rows, heads, tokens
+
+
+@dataclass(frozen=True)
+class Split:
+    """How one pass is cut. Batch rows and KV heads form groups, and every group runs the same schedule."""
+
+    rows: int
+    kv_heads: int
+    query_chunk: int
+    key_chunk: int
+    quorum_size: int | None = None  # None: rectangles, one tile a task, a query chunk after another
+    depth: int = 1
+    accelerated: bool = True  # spend workspace on cuDNN tiles and split-KV decode
+    spills: bool = False  # unfinished sums wait on the host between tasks
+
+    @classmethod
+    def whole(cls, work: Workload, accelerated: bool = True) -> "Split":
+        return cls(work.batch, work.kv_heads, work.n_queries, work.n_keys, accelerated=accelerated)
+
+    def groups(self, work: Workload) -> int:
+        return ceil_div(work.batch, self.rows) * ceil_div(work.kv_heads, self.kv_heads)
+
+    def chunks(self, work: Workload) -> tuple[int, int]:
+        return ceil_div(work.n_queries, self.query_chunk), ceil_div(work.n_keys, self.key_chunk)
+
+    def is_whole(self, work: Workload) -> bool:
+        """Whether a single tile runs on the caller's tensors, with nothing staged."""
+        single = self.groups(work) == 1 and self.chunks(work) == (1, 1)
+        return single and not (work.on_host or work.lse_on_host)
+
+
+def tasks(work: Workload, split: Split) -> Iterator[Task]:
+    """Lazily, every task that has a tile within the mask's diagonal bounds."""
+    for group in _groups(work, split):
+        for pairs in _chunk_pairs(work, split):
+            tiles = (
+                Tile(*group, _run(query, split.query_chunk, work.n_queries), _run(key, split.key_chunk, work.n_keys))
+                for query, key in pairs
+            )
+            if task := [tile for tile in tiles if _within_bounds(tile, work)]:
+                yield task
+
+
+def regions(work: Workload, split: Split) -> tuple[list[Region], list[Region]]:
+    """Every chunk of queries and every chunk of keys, whether or not a tile reaches it."""
+    groups = list(_groups(work, split))
+    return (
+        [(batch, heads, run) for batch, heads, _ in groups for run in _runs(work.n_queries, split.query_chunk)],
+        [(batch, kv_heads, run) for batch, _, kv_heads in groups for run in _runs(work.n_keys, split.key_chunk)],
+    )
+
+
+def count_tasks(work: Workload, split: Split) -> int:
+    """How many tasks the schedule has. Those of a quorum count even where the mask leaves them empty."""
+    if split.quorum_size:
+        return split.groups(work) * split.quorum_size**split.depth
+    return split.groups(work) * count_tiles(work, split)
+
+
+def count_tiles(work: Workload, split: Split) -> int:
+    """The tiles of one group within the diagonal bounds, from a sample of rows where there are thousands."""
+    query_chunks = split.chunks(work)[0]
+    sample = range(0, query_chunks, ceil_div(query_chunks, 1024))
+    return sum(len(_key_chunks(work, split, query)) for query in sample) * query_chunks // len(sample)
+
+
+def _groups(work: Workload, split: Split) -> Iterator[tuple[range, range, range]]:
+    shared = work.heads // work.kv_heads
+    for batch in _runs(work.batch, split.rows):
+        for kv_heads in _runs(work.kv_heads, split.kv_heads):
+            yield batch, range(kv_heads.start * shared, kv_heads.stop * shared), kv_heads
+
+
+def _chunk_pairs(work: Workload, split: Split) -> Iterator[list[ChunkPair]]:
+    if split.quorum_size:
+        return quorum_tasks(split.quorum_size, split.depth)
+    return ([(query, key)] for query in range(split.chunks(work)[0]) for key in _key_chunks(work, split, query))
+
+
+def _key_chunks(work: Workload, split: Split, query_chunk: int) -> range:
+    keys = work.reach(_run(query_chunk, split.query_chunk, work.n_queries))
+    return range(keys.start // split.key_chunk, ceil_div(keys.stop, split.key_chunk)) if keys else range(0)
+
+
+def _within_bounds(tile: Tile, work: Workload) -> bool:
+    reach = work.reach(tile.queries)
+    return bool(tile.queries) and max(reach.start, tile.keys.start) < min(reach.stop, tile.keys.stop)
+
+
+def _run(index: int, size: int, length: int) -> range:
+    return range(min(index * size, length), min((index + 1) * size, length))
+
+
+def _runs(length: int, size: int) -> Iterator[range]:
+    return (_run(index, size, length) for index in range(ceil_div(length, size)))

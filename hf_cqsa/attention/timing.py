@@ -1,0 +1,45 @@
+"""A rough model of a pass's duration, on an H100 or a small CPU. It ranks plans; it promises nothing."""
+
+import math
+
+import torch
+
+from hf_cqsa.attention import memory, native
+from hf_cqsa.attention.schedule import Split, count_tasks, count_tiles
+from hf_cqsa.attention.workload import Workload
+
+# FLOP/s, counting a backward pass as 2.5 forward passes.
+CUDNN_RATE, KERNEL_RATE, FP32_KERNEL_RATE, GPU_TWIN_RATE, CPU_RATE = 5.4e14, 4.4e14, 4e13, 1e13, 6e10
+HOST_LINK = 2e10  # bytes/s through the pinned ring
+TILE_SECONDS, STAGED_TASK_SECONDS = 1.5e-4, 5e-4
+QUERIES_PER_WAVE = 132 * 128
+
+
+def seconds(work: Workload, split: Split) -> float:
+    groups, tiles = split.groups(work), count_tiles(work, split)
+    flops = work.visible_scores() * 2 * (work.dim + work.value_dim) * (2.5 if work.backward else 1)
+    compute = flops / _rate(work, split) + groups * tiles * TILE_SECONDS
+    if not (work.on_host or split.spills):
+        return compute
+    traffic = exposed = 0.0
+    for side, stationary in zip(memory.sides(work, split), (True, False), strict=True):
+        loads = side.chunks * side.held if split.quorum_size else side.chunks if stationary else tiles
+        spilled = 2 * max(loads - side.chunks, 0) * sum(side.sums) if split.spills else 0
+        results = sum(side.casts or side.sums)
+        traffic += groups * (loads * sum(side.reads) + spilled + side.chunks * results)
+        exposed += side.held * (sum(side.reads) + results)  # the first task's inputs and the last task's results
+    hidden = (traffic - exposed) / HOST_LINK + count_tasks(work, split) * STAGED_TASK_SECONDS
+    return max(compute, hidden) + exposed / HOST_LINK
+
+
+def _rate(work: Workload, split: Split) -> float:
+    if work.device.type != "cuda":
+        return CPU_RATE
+    if not work.on_kernel:
+        return GPU_TWIN_RATE
+    rate = FP32_KERNEL_RATE if work.dtype == torch.float32 else KERNEL_RATE
+    if split.accelerated and native.takes_tiles(work, split.query_chunk, split.key_chunk):
+        rate = CUDNN_RATE
+    # A tile's last wave of programs leaves part of the device idle.
+    waves = split.rows * split.kv_heads * (work.heads // work.kv_heads) * split.query_chunk / QUERIES_PER_WAVE
+    return rate * waves / math.ceil(waves)

@@ -1,0 +1,44 @@
+"""A recurrent layer's past, kept in Transformers' own caches."""
+
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+
+
+class Slot(IntEnum):
+    """The layer's recurrent states. Zeros mean an empty past in each."""
+
+    SCAN = 0  # fp32 [batch, heads, head_dim, state]
+    CONV = 1  # [batch, width - 1, channels]: the convolution's latest real inputs
+    WINDOW = 2  # [batch, sinks + window - 1, 2 * kv_heads * head_dim]: keys and values
+
+
+class LayerState:
+    """One layer's view of a cache.
+
+    Transformers' convolution state keeps a call's last columns, padding or not. So the convolution's history sits in
+    a recurrent slot, and that state counts each row's real tokens instead.
+    """
+
+    def __init__(self, cache: Cache, layer: int) -> None:
+        self.cache, self.layer = cache, layer
+
+    def tokens_seen(self) -> Tensor | None:
+        """[batch, 1], or None before the first call."""
+        if not self.cache.has_previous_state(self.layer, 0):
+            return None
+        return self.cache.layers[self.layer].conv_states[0][:, 0, -1:].clone()
+
+    def count(self, running_total: Tensor) -> None:
+        """Record the real tokens so far, as [batch, length]. The cache takes its own length from this call."""
+        self.cache.update_conv_state(running_total[:, None], self.layer, conv_kernel_size=1)
+
+    def read(self, slot: Slot) -> Tensor | None:
+        state = self.cache.layers[self.layer].recurrent_states[int(slot)]
+        # The cache overwrites its states in place, and a backward pass would need the old values.
+        return state.clone() if state is not None and torch.is_grad_enabled() else state
+
+    def write(self, slot: Slot, state: Tensor) -> None:
+        self.cache.update_recurrent_state(state.contiguous(), self.layer, int(slot))

@@ -1,0 +1,107 @@
+"""How a call's tokens lie in their rows: which are real, and where documents start. Worked out once for all layers."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hf_cqsa.attention.mask import document_bounds, make_spans
+
+
+class Piece(NamedTuple):
+    """A stretch of a call, as recurrent layers see it: each row's real tokens first, and its padding after them.
+
+    With the padding out of the way, neither the convolution nor the window counts it as a token.
+    """
+
+    start: int
+    stop: int
+    order: Tensor | None  # [batch, length]: the token at each place; None without padding
+    real: Tensor | None  # [batch, length], in that order
+    documents: Tensor | None  # [batch, length], in that order; never decreases
+    seen: Tensor | None  # [batch, 1]: real tokens before the piece; None without a past
+    running_total: Tensor  # [batch, length]: real tokens so far, in the call's order
+    window_spans: Tensor | None
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The piece's part of x [batch or 1, tokens, width], real tokens first."""
+        x = x[:, self.start : self.stop]
+        return x if self.order is None else x.take_along_dim(self.order[..., None], 1)
+
+    def scatter(self, x: Tensor) -> Tensor:
+        return x if self.order is None else x.scatter(1, self.order[..., None].expand_as(x), x)
+
+    def latest(self, history: Tensor | None, x: Tensor, count: int) -> Tensor:
+        """The last `count` real tokens of `history` [batch, count, width] followed by x, zeros where there are none."""
+        if self.real is None:
+            x = x[:, max(x.shape[1] - count, 0) :]
+        joined = pad(x, (0, 0, count, 0)) if history is None else torch.cat([history.to(x.dtype), x], 1)
+        if self.real is None:
+            return joined[:, x.shape[1] :]
+        places = self.real.sum(1, keepdim=True) + torch.arange(count, device=x.device)
+        return joined.take_along_dim(places[..., None], 1)
+
+
+def find_documents(
+    shape: torch.Size, real: Tensor | None, position_ids: Tensor | None, seq_idx: Tensor | None, ends: Tensor | None
+) -> Tensor | None:
+    """Number the documents of [batch, length] tokens, by whichever of the three ways of marking them is in use."""
+    starts = []
+    if position_ids is not None:
+        previous, comparable = _previous_real(position_ids.expand(shape), real)
+        starts.append(comparable & (position_ids <= previous))
+    if seq_idx is not None:
+        previous, comparable = _previous_real(seq_idx.expand(shape), real)
+        starts.append(comparable & (seq_idx != previous))
+    if ends is not None:
+        tokens = torch.arange(shape.numel(), device=ends.device)
+        sequences = torch.searchsorted(ends.flatten(), tokens, right=True).view(shape)
+        previous, comparable = _previous_real(sequences, real)
+        starts.append(comparable & (sequences != previous))
+    return torch.stack(starts).any(0).cumsum(1) if starts else None
+
+
+def _previous_real(values: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The value at the real token before each token, and whether the token is real and has one."""
+    places = torch.arange(values.shape[1], device=values.device).expand_as(values)
+    latest = places if real is None else places.masked_fill(~real, -1).cummax(1).values
+    before = pad(latest[:, :-1], (1, 0), value=-1)
+    return values.gather(1, before.clamp(min=0)), before >= 0 if real is None else (before >= 0) & real
+
+
+def make_piece(
+    tokens: slice,
+    like: Tensor,
+    real: Tensor | None,
+    documents: Tensor | None,
+    seen: Tensor | None,
+    window: int,
+    sinks: int,
+) -> Piece:
+    """`like` is [batch, call length, ...]; `real` and `documents` cover the whole call."""
+    batch, length = like.shape[0], tokens.stop - tokens.start
+    real, documents = (None if x is None else x[:, tokens] for x in (real, documents))
+    places = torch.arange(length, device=like.device).expand(batch, length)
+    running_total, order = places + 1, None
+    if real is not None:
+        running_total = real.cumsum(1)
+        real, order = real.sort(dim=1, descending=True, stable=True)
+        documents = None if documents is None else documents.gather(1, order).cummax(1).values
+    if seen is not None:
+        running_total = running_total + seen
+    spans = _window_spans(places, documents, seen, window, sinks) if window else None
+    return Piece(tokens.start, tokens.stop, order, real, documents, seen, running_total, spans)
+
+
+def _window_spans(places: Tensor, documents: Tensor | None, seen: Tensor | None, window: int, sinks: int) -> Tensor:
+    """Two bands, sinks and window. With a past, the keys are the stored sinks, the stored window, then the piece."""
+    if seen is None:
+        first = places * 0 if documents is None else document_bounds(documents)[0]
+        oldest = (places - window + 1).maximum(first)
+        bands = [(oldest, places + 1), (first, (first + sinks).minimum(oldest))]
+    else:
+        oldest = (places + seen - window + 1).clamp(min=0)
+        stored = sinks + window - 1
+        bands = [(oldest - seen + stored, places + 1 + stored), (places * 0, oldest.clamp(max=sinks))]
+    return make_spans(bands if sinks else bands[:1], *places.shape)
