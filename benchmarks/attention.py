@@ -1,0 +1,153 @@
+"""`hf_cqsa.attention` beside PyTorch's SDPA and stream-cqsa, in bf16."""
+
+from functools import partial
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import hf_cqsa
+from cqsa_kernels.attention import KERNEL
+from cqsa_kernels.attention.rule import ScoreRule, TileGradients
+from harness import command_line, device_ms, report, seconds, seconds_and_gib, wall_us, with_backward
+
+sdpa = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+cqsa = partial(hf_cqsa.attention, is_causal=True, enable_gqa=True)
+
+
+def qkv(tokens, heads, kv_heads, dim):
+    return [torch.randn(1, n, tokens, dim, device="cuda", dtype=torch.bfloat16) for n in (heads, kv_heads, kv_heads)]
+
+
+def trained(tensors):
+    return [x.detach().requires_grad_() for x in tensors]
+
+
+def pinned(tensors):
+    return [torch.empty_like(x, device="cpu", pin_memory=True).copy_(x) for x in tensors]
+
+
+def compare(work, target, function, baseline):
+    first, (again, gib) = seconds(function), seconds_and_gib(function)
+    report(work, target, seconds=again, ratio=again / baseline, gib=gib, first_call=first, resident_sdpa=baseline)
+
+
+def host():
+    for tokens, budget, target in ((2**17, None, "1.5x"), (2**20, "0.75GiB", "1.0x in 0.75 GiB")):
+        resident = qkv(tokens, 8, 8, 64)
+        inputs = pinned(resident)
+        sdpa(*resident)
+        baseline = seconds(partial(sdpa, *resident))
+        compare(f"{tokens} tokens, pinned", target, partial(cqsa, *inputs, memory_budget=budget), baseline)
+    for schedule in ("cqs", "rectangles"):
+        compare(f"same, {schedule}", "none", partial(cqsa, *inputs, memory_budget=budget, schedule=schedule), baseline)
+    compare("same, pageable", "1.15x", partial(cqsa, *[x.cpu() for x in resident], memory_budget=budget), baseline)
+
+
+def host_backward():
+    resident = qkv(2**20, 8, 8, 64)
+    *inputs, dout = pinned([*resident, resident[0]])
+    baseline = seconds(with_backward(sdpa, trained(resident), resident[0]))
+    run = with_backward(partial(cqsa, memory_budget="2GiB"), trained(inputs), dout)
+    compare("1M tokens, pinned, with backward", "1.15x in 2 GiB", run, baseline)
+
+
+def peer():
+    import stream_cqsa
+
+    inputs = pinned(qkv(2**20, 8, 8, 64))
+    run = partial(stream_cqsa.attention, is_causal=True, kernel="triton", verbose=False)
+    run(*(x[:, :, : 2**17].contiguous() for x in inputs))
+    for name, options in (("default", {}), ("1 GiB", {"hardware": {"cuda:0": "1GiB", "host": "100GiB"}})):
+        time, gib = seconds_and_gib(partial(run, *inputs, **options))
+        report(f"stream-cqsa, 1M tokens, pinned, {name}", "peer", seconds=time, gib=gib)
+
+
+def sixteen_million():
+    tokens = 2**24
+    resident = qkv(tokens, 1, 1, 64)
+    inputs, results = [x.cpu() for x in resident], []
+    time, gib = seconds_and_gib(lambda: results.append(cqsa(*inputs, memory_budget="1GiB")))
+    q, k, v = (x[0, 0].double() for x in resident)
+    errors = []
+    for row in [0, 1, tokens - 1, *torch.randint(tokens, (29,)).tolist()]:
+        exact = (k[: row + 1] @ q[row] / 8).softmax(0) @ v[: row + 1]
+        errors.append(float((results[0][0, 0, row].to(exact) - exact).norm() / exact.norm()))
+    tflops = 2 * tokens**2 * 64 / time / 1e12
+    report(
+        "16M tokens, pageable", "400 TFLOP/s in 1 GiB", tflops=tflops, seconds=time, gib=gib, worst_error=max(errors)
+    )
+
+
+def resident():
+    for tokens in (4096, 5000, 16384, 50_000, 131_072):
+        inputs = qkv(tokens, 32, 8, 128)
+        figures = {}
+        for name, wrap in (
+            ("forward", lambda f, x: partial(f, *x)),
+            ("both", lambda f, x: with_backward(f, trained(x), x[0])),
+        ):
+            runs = [wrap(function, inputs) for function in (sdpa, cqsa)]
+            if tokens < 20_000:
+                theirs, ours = map(device_ms, runs)
+            else:
+                theirs, ours = (min(seconds(run), seconds(run)) for run in runs)
+            figures[name] = theirs / ours
+        report(f"{tokens} tokens resident, speed over SDPA's", "0.95x", **figures)
+
+
+def short():
+    for tokens in (16, 100, 512, 1000, 2048, 3000, 4000):
+        inputs = qkv(tokens, 32, 8, 128)
+        theirs, ours = (wall_us(partial(function, *inputs)) for function in (sdpa, cqsa))
+        both = [wall_us(with_backward(function, trained(inputs), inputs[0])) for function in (sdpa, cqsa)]
+        unseen = [x[:, :, 1:] for x in inputs]
+        first = [seconds(partial(function, *unseen)) * 1e6 for function in (sdpa, cqsa)]
+        report(
+            f"{tokens} tokens resident, microseconds added",
+            "30",
+            forward=ours - theirs,
+            both=both[1] - both[0],
+            new_length=first[1] - first[0],
+            sdpa_forward=theirs,
+            sdpa_both=both[0],
+        )
+
+
+def kernel():
+    for dim, tokens, causal in ((128, 16384, False), (128, 32768, True), (64, 16384, False)):
+        q, k, v = qkv(tokens, 32, 8, dim)
+        out, lse, grads = torch.empty_like(q), q.new_empty(q.shape[:3], dtype=torch.float32), qkv(tokens, 32, 8, dim)
+        rule = ScoreRule(dim**-0.5, upper=0) if causal else ScoreRule(dim**-0.5)
+        forward = device_ms(partial(KERNEL.forward, q, k, v, out, lse, rule, False))
+        backward = device_ms(partial(KERNEL.backward, q, k, v, out, lse, q, rule, TileGradients(*grads)))
+        cudnn = device_ms(partial(sdpa, q, k, v, is_causal=causal))
+        work = 4 * 32 * tokens**2 * dim / (1 + causal) / 1e9
+        report(
+            f"chunk kernel, {tokens} tokens, head size {dim}, {'causal' if causal else 'full'}, TFLOP/s",
+            "540 and 400" if dim == 128 else "none",
+            forward=work / forward,
+            backward=2.5 * work / backward,
+            sdpa_forward=work / cudnn,
+        )
+
+
+def error():
+    def run(function, inputs, dout):
+        inputs = trained(inputs)
+        out = function(*inputs)
+        return [x.double() for x in (out.detach(), *torch.autograd.grad(out, inputs, dout))]
+
+    inputs = qkv(16384, 1, 1, 64)
+    dout = torch.randn_like(inputs[0])
+    exact = run(sdpa, [x.double() for x in inputs], dout.double())
+    baseline = run(sdpa, inputs, dout)
+    for size, depth in ((3, 1), (7, 1), (7, 2), (7, 3)):
+        results = run(partial(cqsa, quorum_size=size, depth=depth), inputs, dout)
+        ratios = [float((a - c).norm() / (b - c).norm()) for a, b, c in zip(results, baseline, exact, strict=True)]
+        report(
+            f"error over one SDPA call's, {size**depth} tasks", "2x and 3x", output=ratios[0], gradients=max(ratios[1:])
+        )
+
+
+if __name__ == "__main__":
+    command_line(host, host_backward, peer, sixteen_million, resident, short, kernel, error)

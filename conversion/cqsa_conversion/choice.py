@@ -1,0 +1,35 @@
+"""Chooses the layers that keep attention, by measurement."""
+
+from tqdm.auto import tqdm
+
+from cqsa_conversion.probe import Probe
+
+# Layers that work in pairs show their worth only once the first is back, so the first rounds try every layer.
+FULL_ROUNDS = 2
+# Later rounds try this many: those that did best when last tried.
+SHORTLIST = 8
+
+
+def choose_layers(probe: Probe, count: int) -> list[int]:
+    """Start with no attention, then restore `count` times the layer that brings the model closest to the teacher."""
+    if count == len(probe.layers):
+        return list(probe.layers)
+    kept: set[int] = set()
+    gains = dict.fromkeys(probe.layers, 0.0)
+    trials = [len(gains) - done if done < FULL_ROUNDS else min(SHORTLIST, len(gains) - done) for done in range(count)]
+    states = probe.teacher_states[:1]
+    with tqdm(total=sum(trials), desc="Choosing attention layers", unit="trial") as progress:
+        for width in trials:
+            states = probe.states(kept, states)
+            divergence = probe.divergence(states)
+            progress.set_postfix(kl=f"{divergence:.3f}", kept=sorted(kept))
+            tried = sorted(gains, key=gains.__getitem__, reverse=True)[:width]
+            for layer in tried:
+                # The layers before this one are unchanged, so their states are reused.
+                gains[layer] = divergence - probe.divergence(probe.states(kept | {layer}, states[: layer + 1]))
+                progress.update()
+            best = max(tried, key=gains.__getitem__)
+            kept.add(best)
+            del gains[best]
+            states = states[: best + 1]
+    return sorted(kept)

@@ -1,0 +1,55 @@
+import logging
+import os
+
+import pytest
+import torch
+
+from cqsa_kernels.dispatch import INTERPRETED
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """On "cpu" the twins run, or the kernels under TRITON_INTERPRET=1."""
+    return torch.device(request.param, 0 if request.param == "cuda" else None)
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
+def dtype(request):
+    if INTERPRETED and request.param == torch.bfloat16:
+        pytest.skip("the interpreter's bf16 products are wrong")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fill new buffers with NaN, so that reading what was never written fails."""
+
+    def poisoning(allocate):
+        def allocate_nan(*args, **kwargs):
+            buffer = allocate(*args, **kwargs)
+            return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
+
+        return allocate_nan
+
+    for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))
+
+
+@pytest.fixture
+def plans(caplog):
+    """Call it for the plans of the attention passes that have run."""
+    caplog.set_level(logging.DEBUG, "hf_cqsa")
+    return lambda: [record.args[0] for record in caplog.records if (record.name, record.msg) == ("hf_cqsa", "%s")]

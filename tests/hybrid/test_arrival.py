@@ -1,0 +1,140 @@
+"""The same answer however the tokens arrive."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+from transformers import DynamicCache, StaticCache
+
+from cqsa_conversion.evaluation import cache_bytes
+from hf_cqsa.compat import CACHE
+from tiny import assert_same, hybrid, token_ids
+
+GREEDY = {"max_new_tokens": 7, "do_sample": False, "disable_compile": True}
+
+
+@pytest.fixture(params=[0, 5], ids=["pure", "window"])
+def model(request, device):
+    with torch.no_grad():
+        yield hybrid(device, local_window=request.param)
+
+
+def padded_rows(device, length=30):
+    mask = torch.ones(4, length, dtype=torch.long, device=device)
+    mask[1, :7] = mask[2, -9:] = mask[3, 1:3] = mask[3, 12:20] = 0
+    return token_ids(device, 4, length), mask
+
+
+def in_pieces(model, ids, cuts, cache, mask=None):
+    logits = []
+    for start, stop in itertools.pairwise([0, *cuts, ids.shape[1]]):
+        seen = None if mask is None else mask[:, :stop]
+        logits.append(model(ids[:, start:stop], attention_mask=seen, **{CACHE: cache}).logits)
+    return torch.cat(logits, 1)
+
+
+@pytest.mark.kernel
+def test_cached_pieces(model):
+    ids = token_ids(model.device, 1, 80)
+    assert_same(in_pieces(model, ids, [1, 3, 6, 70, 71], DynamicCache(config=model.config)), model(ids).logits)
+
+
+def test_a_static_cache_can_be_reset(model):
+    cache = StaticCache(model.config, max_cache_len=50)
+    for _ in range(2):
+        ids = token_ids(model.device, 2, 40)
+        assert_same(in_pieces(model, ids, [9, 10, 30], cache), model(ids).logits)
+        cache.reset()
+
+
+@pytest.mark.parametrize("cuts", [[], [1, 2, 8, 13, 25], list(range(1, 30))], ids=["whole", "pieces", "tokens"])
+def test_padding_anywhere(model, cuts):
+    ids, mask = padded_rows(model.device)
+    logits = in_pieces(model, ids, cuts, DynamicCache(config=model.config), mask)
+    for row, real in enumerate(mask.bool()):
+        assert_same(logits[row, real], model(ids[row, real][None]).logits[0])
+
+
+@pytest.mark.parametrize("marking", ["position_ids", "seq_idx", "cu_seq_lens"])
+@pytest.mark.parametrize("attention", ["cqsa", "sdpa"])
+def test_packed_documents(model, marking, attention):
+    model.set_attn_implementation(attention)
+    lengths = torch.tensor([20, 1, 50, 9], device=model.device)
+    ids, ends = token_ids(model.device, 1, 80), torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    markings = {
+        "position_ids": {"position_ids": torch.cat([torch.arange(n) for n in lengths])[None].to(model.device)},
+        "seq_idx": {"seq_idx": torch.repeat_interleave(lengths)[None], "attention_mask": torch.ones_like(ids)},
+        "cu_seq_lens": {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends},
+    }
+    apart = torch.cat([model(document).logits for document in ids.split(lengths.tolist(), 1)], 1)
+    assert_same(model(ids, **markings[marking]).logits, apart)
+
+
+def test_packing_with_padding(model):
+    ids, mask = padded_rows(model.device)
+    seq_idx = (torch.arange(30, device=model.device) // 14).expand(4, -1)
+    logits = model(ids, attention_mask=mask, seq_idx=seq_idx).logits
+    for row, document in itertools.product(range(4), range(2)):
+        own = mask[row].bool() & (seq_idx[row] == document)
+        assert_same(logits[row, own], model(ids[row, own][None]).logits[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"cache_implementation": "static"},
+        {"prefill_chunk_size": 1},
+        {"prefill_chunk_size": 1, "cache_implementation": "static"},
+        {"num_beams": 3, "num_return_sequences": 2},
+    ],
+    ids=str,
+)
+def test_generate_with_and_without_a_cache(model, options):
+    ids, mask = (x[[0, 1, 3]] for x in padded_rows(model.device))
+    beams = {name: value for name, value in options.items() if name.startswith("num_")}
+    expected = model.generate(ids, attention_mask=mask, use_cache=False, **beams, **GREEDY)
+    assert torch.equal(model.generate(ids, attention_mask=mask, **options, **GREEDY), expected)
+
+
+def test_prompt_lookup_is_exact_or_refused(model):
+    ids = token_ids(model.device, 1, 60)
+    ids = torch.cat([ids, torch.arange(1, 97, device=model.device)[None], ids[:, :9]], 1)
+    if not hasattr(transformers.Cache, "get_recurrent_states_to_keep"):
+        with pytest.raises(ValueError, match="stateful"):
+            model.generate(ids, prompt_lookup_num_tokens=3, **GREEDY)
+    else:
+        assert torch.equal(model.generate(ids, prompt_lookup_num_tokens=3, **GREEDY), model.generate(ids, **GREEDY))
+
+
+@pytest.mark.parametrize("layers", ["amm", "mma", "aa", "mm"])
+def test_layer_patterns(layers, device):
+    model, ids = hybrid(device, layers, local_window=4), token_ids(device, 2, 20)
+    assert_same(in_pieces(model, ids, [6, 7], DynamicCache(config=model.config)), model(ids).logits)
+
+
+def test_recurrent_layers_keep_a_fixed_size(device):
+    model = hybrid(device, "mm", local_window=8)
+    sizes = {cache_bytes(getattr(model(token_ids(device, 1, length)), CACHE)) for length in (1, 9, 200)}
+    assert len(sizes) == 1
+
+
+def test_gradients_flow_through_the_cache(device):
+    model, ids = hybrid(device, local_window=5), token_ids(device, 2, 20)
+    weights, parameters = torch.randn(2, 20, 97, device=device) / 20, list(model.parameters())
+    split = in_pieces(model, ids, [6, 7], DynamicCache(config=model.config))
+    whole = model(ids).logits
+    assert_same(*(torch.autograd.grad(logits, parameters, weights) for logits in (split, whole)))
+
+
+def test_a_compiled_decode_step(model):
+    torch._dynamo.reset()
+    ids, mask = (x[:2] for x in padded_rows(model.device))
+    expected = model.generate(ids, attention_mask=mask, **GREEDY)
+    config = transformers.CompileConfig(fullgraph=True)
+    if model.device.type == "cpu":
+        config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+        config._compile_all_devices = True
+    options = GREEDY | {"disable_compile": False, "cache_implementation": "static", "compile_config": config}
+    assert torch.equal(model.generate(ids, attention_mask=mask, **options), expected)

@@ -1,0 +1,78 @@
+"""Compiles every launch of every kernel for one GPU generation, without a GPU, and prints what each needs.
+
+Run as a script: it replaces Triton's driver, which a test process must keep.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from cqsa_kernels import dispatch
+
+CAPABILITY = int(sys.argv[1])
+dispatch.hardware = lambda device: dispatch.Hardware(CAPABILITY // 10, 100)
+dispatch.uses_triton = lambda *_: True
+
+
+class Driver:
+    def get_current_target(self):
+        return GPUTarget("cuda", CAPABILITY, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_only(kernel, grid):
+    def launch(*args, **kwargs):
+        compiled = kernel.run(*args, grid=grid, warmup=True, **kwargs)
+        print(json.dumps({"kernel": kernel.__name__, "shared": compiled.metadata.shared, "hash": compiled.hash}))
+
+    return launch
+
+
+def attention(dtype, dim, queries=200, everything=False):
+    from cqsa_kernels.attention import KERNEL
+    from cqsa_kernels.attention.rule import ScoreRule, TileGradients
+
+    q, k = torch.empty(1, 8, queries, dim, dtype=dtype), torch.empty(1, 2, 2**16, dim, dtype=dtype)
+    lse, rule, scores = torch.empty(q.shape[:3]), ScoreRule(0.1), None
+    if everything:
+        scores = torch.empty(1).expand(1, 8, queries, 2**16)
+        dense = torch.empty(1, 1, queries, 2**16)
+        spans, seeds = torch.zeros(2, 1, 2, queries, dtype=torch.int32), torch.zeros(2, dtype=torch.int64)
+        rule = ScoreRule(0.1, -5, 5, spans, dense.bool(), dense, 30.0, 0.1, seeds)
+    KERNEL.forward(q, k, k, q, lse, rule, everything, 1 if queries > 1 else 4)
+    if queries > 1:
+        KERNEL.backward(q, k, k, q, lse, q, rule, TileGradients(q, k, k, everything, scores))
+
+
+def scan(dtype, state, length=200):
+    from cqsa_kernels.ssd import ssd
+
+    x, B = (torch.empty(1, length, *shape, dtype=dtype, requires_grad=True) for shape in ((4, 64), (2, state)))
+    dt, A, initial = torch.empty(1, length, 4), torch.empty(4), torch.empty(1, 4, 64, state)
+    y, _ = ssd(x, dt, A, B, B, A, initial, torch.zeros(1, length, dtype=torch.int64))
+    if length > 1:
+        y.backward(x)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(Driver())
+    triton.JITFunction.__getitem__ = compile_only
+    for dtype, width in ((torch.bfloat16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float32, 256)):
+        attention(dtype, width)
+        attention(dtype, width, everything=True)
+        scan(dtype, width)
+    attention(torch.float32, 64)
+    attention(torch.float32, 128)
+    attention(torch.bfloat16, 128, queries=1)
+    scan(torch.float32, 64)
+    scan(torch.float32, 128)
+    scan(torch.bfloat16, 128, length=4096)
+    scan(torch.bfloat16, 128, length=1)

@@ -1,0 +1,136 @@
+import itertools
+
+import pytest
+import torch
+
+from attention_cases import documents
+from cqsa_kernels.ssd import configs, twin
+from hf_cqsa import ssd
+from oracles import assert_matches, differentiate, quadratic_ssd, recurrent_ssd
+from probes import peak_bytes
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+
+def scan_inputs(device, dtype, batch=2, length=150, heads=4, head_dim=24, groups=2, state=20):
+    """x, B and C are slices of one tensor, as they are in the mixer."""
+    widths = [heads * head_dim, groups * state, groups * state]
+    x, B, C = torch.randn(batch, length, sum(widths)).to(device, dtype).split(widths, -1)
+    small = {
+        "dt": torch.rand(batch, length, heads) * 0.2 + 0.01,
+        "A": -torch.logspace(-2, 1, heads),
+        "D": torch.randn(heads),
+        "initial_state": torch.randn(batch, heads, head_dim, state),
+    }
+    large = {"x": x.unflatten(-1, (heads, -1)), "B": B.unflatten(-1, (groups, -1)), "C": C.unflatten(-1, (groups, -1))}
+    return large | {name: value.to(device) for name, value in small.items()}
+
+
+def check(inputs, dtype):
+    assert_matches(ssd, quadratic_ssd, inputs, dtype, exact_reference=recurrent_ssd)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("packed", [False, True])
+def test_outputs_states_and_gradients(packed, device, dtype):
+    inputs = scan_inputs(device, dtype)
+    if packed:
+        inputs["seq_idx"] = documents(2, 150).to(device)
+        inputs["seq_idx"][0, 64:] += 1  # a document that starts with a chunk
+    check(inputs, dtype)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "groups", "state"),
+    [(3, 16, 1, 16), (2, 80, 2, 64), (9, 64, 1, 128), (1, 256, 1, 256), (18, 16, 3, 24)],
+)
+def test_shapes(heads, head_dim, groups, state, device, dtype):
+    check(scan_inputs(device, dtype, 1, 70, heads, head_dim, groups, state), dtype)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("length", [1, 2, 64, 65])
+@pytest.mark.parametrize("optional", [True, False], ids=["all inputs", "bare"])
+def test_lengths(length, optional, device):
+    inputs = scan_inputs(device, torch.float16, length=length)
+    check(inputs if optional else inputs | {"D": None, "initial_state": None}, torch.float16)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("packed", [False, True])
+def test_segments_and_slabs(packed, device, monkeypatch):
+    monkeypatch.setattr(configs, "MIN_SEGMENT_TOKENS", 64)
+    monkeypatch.setattr(twin, "SLAB_ELEMENTS", 20_000)
+    inputs = scan_inputs(device, torch.float16, 1, 420, 2, groups=1)
+    check(inputs | {"seq_idx": documents(1, 420).to(device)} if packed else inputs, torch.float16)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("rate", [1e-4, 50, 1e4, 1e8])
+def test_extreme_decays(rate, device):
+    inputs = scan_inputs(device, torch.float16, 1, 100, 2)
+    inputs["A"] = torch.full_like(inputs["A"], -rate)
+    inputs["dt"] = inputs["dt"] + 0.05
+    check(inputs, torch.float16)
+
+
+@pytest.mark.kernel
+def test_any_split_gives_the_same_result(device):
+    inputs = scan_inputs(device, torch.float32, 1, 200, 2)
+    expected, state, outputs = ssd(**inputs), inputs["initial_state"], []
+    for start, stop in itertools.pairwise([0, 1, 3, 6, 70, 71, 200]):
+        piece = {name: inputs[name][:, start:stop] for name in ("x", "dt", "B", "C")}
+        y, state = ssd(**inputs | piece | {"initial_state": state})
+        outputs.append(y)
+    torch.testing.assert_close((torch.cat(outputs, 1), state), expected, atol=5e-5, rtol=1e-5)
+
+
+@pytest.mark.kernel
+def test_the_first_token_reaches_the_last(device):
+    inputs = scan_inputs(device, torch.float32, 1, 260, 1, groups=1) | {"A": torch.tensor([-1e-3], device=device)}
+    x = inputs["x"].detach().requires_grad_()
+    ssd(**inputs | {"x": x})[0][:, -1].sum().backward()
+    decay = (inputs["dt"][0, 1:, 0].sum() * -1e-3).exp()
+    expected = decay * inputs["dt"][0, 0, 0] * (inputs["B"][0, 0, 0] @ inputs["C"][0, -1, 0])
+    torch.testing.assert_close(x.grad[0, 0, 0], expected.expand(24), atol=1e-6, rtol=1e-4)
+
+
+def test_the_state_stays_in_fp32(device):
+    inputs = scan_inputs(device, torch.bfloat16, 1, 1000, 2)
+    inputs["A"] = torch.full_like(inputs["A"], -1e-3)
+    state = inputs["initial_state"]
+    for t in range(1000):
+        piece = {name: inputs[name][:, t : t + 1] for name in ("x", "dt", "B", "C")}
+        state = ssd(**inputs | piece | {"initial_state": state})[1]
+    exact = recurrent_ssd(**{name: x.double() for name, x in inputs.items()})[1]
+    assert state.dtype == torch.float32
+    assert (state - exact).norm() < 1e-4 * exact.norm()
+
+
+def test_memory_is_linear(device, monkeypatch):
+    monkeypatch.undo()
+    inputs = scan_inputs(device, torch.float32, 1, 8192, 32, 64, 8, 128)
+    peak, (y, _) = peak_bytes(lambda: ssd(**inputs), device)
+    assert peak < 2 * y.nbytes + 2**27
+
+
+def test_compiles_as_one_graph(device, monkeypatch):
+    monkeypatch.undo()
+    inputs = scan_inputs(device, torch.float32, length=70)
+    compiled = torch.compile(ssd, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+    torch.testing.assert_close(differentiate(compiled, inputs), differentiate(ssd, inputs))
+
+
+def test_no_tokens_keep_the_state():
+    inputs = scan_inputs("cpu", torch.float32, length=0)
+    y, state = ssd(**inputs)
+    assert y.shape == inputs["x"].shape
+    assert torch.equal(state, inputs["initial_state"])
+
+
+@pytest.mark.parametrize("name", ["dt", "A", "C", "D", "initial_state"])
+def test_a_wrong_shape_is_named(name):
+    inputs = scan_inputs("cpu", torch.float32)
+    with pytest.raises(ValueError, match=f"{name} must have shape"):
+        ssd(**inputs | {name: inputs[name][..., :-1]})
