@@ -13,6 +13,10 @@ from hf_cqsa.hybrid.tokens import Piece
 # The distances, in tokens, over which a head may decay to 1/e.
 HORIZONS = (2, 8, 32, 128, 512)
 GATE = 2.0
+# What a window misses depends on the length of the context, so a fit on a short text is only partly believed.
+TRUST_BESIDE_WINDOW = 0.25
+# No head is silent, which would leave it without gradients: each gives at least this share of what is missing.
+FLOOR = 0.005
 
 
 def calibrate(probe: Probe, layer: int) -> None:
@@ -39,7 +43,9 @@ def calibrate(probe: Probe, layer: int) -> None:
 
     heads = _head_outputs(mixer, normed, probe.piece)
     scales = torch.linalg.pinv(heads @ heads.T, hermitian=True) @ (heads @ missing)
-    mixer.norm.weight.copy_(scales.repeat_interleave(len(mixer.norm.weight) // mixer.heads))
+    floor = FLOOR * missing.norm() / heads.norm(dim=1).clamp(min=1e-30)
+    scales = scales.clamp(min=0) * (1 if student.self_attn is None else TRUST_BESIDE_WINDOW) + floor
+    mixer.norm.weight.copy_(scales.repeat_interleave(len(mixer.norm.weight) // mixer.shape.heads))
 
 
 def _a_log(horizon: int) -> float:
@@ -51,5 +57,5 @@ def _head_outputs(mixer: Mamba2Mixer, normed: Tensor, piece: Piece) -> Tensor:
     seen = []
     with mixer.out_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
         mixer(normed, piece, None)
-    by_head = (x.float().unflatten(-1, (mixer.heads, -1)) for x in (seen[0], mixer.out_proj.weight))
+    by_head = (x.float().unflatten(-1, (mixer.shape.heads, -1)) for x in (seen[0], mixer.out_proj.weight))
     return torch.einsum("bthp,ohp->hbto", *by_head).flatten(1).double()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.dispatch import INTERPRETED, hardware
@@ -16,7 +16,7 @@ CUDNN_TOKENS, CUDNN_ROUND_TOKENS = 4096, 256
 # Calls with fewer multiply-adds in q.k end before Python could launch a Triton kernel.
 LAUNCH_BOUND_PRODUCTS = 2**34
 # A larger workspace goes through the planner, which can recover from running out of memory in the backward pass.
-DIRECT_GPU_BYTES = 2**29
+DIRECT_GPU_BYTES = 2**30
 CUDNN_SLACK, FLASH_SLACK, CPU_THREAD_BYTES = 2**21, 2**25, 2**22
 
 
@@ -38,10 +38,9 @@ def attend_directly(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float,
     """A whole call with PyTorch's autograd and none of ours, if that is the fastest way and surely fits."""
     if INTERPRETED or q.shape[3] != v.shape[3]:
         return None
-    # Gradients in fp32, with K and V repeated for each head: more than any of these kernels takes.
-    workspace = 12 * q.numel()
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        workspace += 8 * k.numel() * (q.shape[1] // k.shape[1])
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    # Gradients in fp32, with K and V repeated for each head, and padded copies: more than any route here takes.
+    workspace = 20 * q.numel() + 12 * k.numel() * (q.shape[1] // k.shape[1]) if trains else 12 * q.numel()
     if q.is_cpu:
         fused = q.stride(3) == k.stride(3) == v.stride(3) == 1 and torch.backends.cuda.flash_sdp_enabled()
         if fused and (budget is None or workspace + CPU_THREAD_BYTES * torch.get_num_threads() <= budget):
@@ -50,10 +49,18 @@ def attend_directly(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float,
     if not q.is_cuda or workspace + FLASH_SLACK > min(DIRECT_GPU_BYTES, budget or DIRECT_GPU_BYTES):
         return None
     n_queries, n_keys = q.shape[2], k.shape[2]
-    round_length = n_queries == n_keys and n_queries % CUDNN_ROUND_TOKENS == 0
-    launch_bound = q.numel() * n_keys < LAUNCH_BOUND_PRODUCTS
-    if (round_length or min(n_queries, n_keys) >= CUDNN_TOKENS) and cudnn_accepts(q, k, v, causal):
-        return torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)[0]
+    products, padding = q.numel() * n_keys, -n_queries % CUDNN_ROUND_TOKENS
+    long = min(n_queries, n_keys) >= CUDNN_TOKENS
+    # cuDNN's backward pass gains more than padding costs, and under a causal mask no query sees the padding.
+    pads = trains and causal and products >= LAUNCH_BOUND_PRODUCTS // 4 and n_queries > 2 * CUDNN_ROUND_TOKENS
+    if (long or pads or (n_queries == n_keys and not padding)) and cudnn_accepts(q, k, v, causal):
+        if long or not padding:
+            return torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)[0]
+        q, k, v = (pad(x, (0, 0, 0, padding)) for x in (q, k, v))
+        return torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)[0][
+            :, :, :n_queries
+        ]
+    launch_bound = products < LAUNCH_BOUND_PRODUCTS
     if launch_bound and _aligned(q, k, v) and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
         return torch._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[0]
     return None

@@ -40,5 +40,9 @@ class LayerState:
         # The cache overwrites its states in place, and a backward pass would need the old values.
         return state.clone() if state is not None and torch.is_grad_enabled() else state
 
+    def writable_in_place(self) -> bool:
+        """Whether `read` gives the cache's own tensors, and nothing will want their old values."""
+        return not (torch.is_grad_enabled() or self.cache.layers[self.layer].record_past)
+
     def write(self, slot: Slot, state: Tensor) -> None:
         self.cache.update_recurrent_state(state.contiguous(), self.layer, int(slot))

@@ -31,6 +31,14 @@ def test_cudnn_tiles(home, pins, causal, monkeypatch):
     assert calls
 
 
+@pytest.mark.parametrize("tokens", [1, 17, 33, 512, 1500, 4100])
+def test_direct_routes(tokens):
+    inputs = qkv("cuda", torch.bfloat16, 1, 16, 4, tokens, dim=128) | {"is_causal": tokens > 1}
+    if tokens == 1:
+        inputs |= {name: x for name, x in qkv("cuda", torch.bfloat16, 1, 16, 4, 999, dim=128).items() if name != "q"}
+    assert_matches(attention, naive_attention, inputs, torch.bfloat16)
+
+
 @pytest.mark.parametrize("name", ["causal", "window", "packed", "padding"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_large_blocks_and_descriptors(name, dim):

@@ -62,6 +62,18 @@ def scan(dtype, state, length=200):
         y.backward(x)
 
 
+def mixer(dtype):
+    from cqsa_kernels.mixer import Parameters, Shape, mix, step
+
+    shape = Shape(4, 64, 2, 64, 1e-5)
+    projected = torch.empty(1, 200, shape.inner + shape.channels + 4, dtype=dtype, requires_grad=True)
+    sizes = ((shape.channels, 1, 4), shape.channels, 4, 4, 4, shape.inner)
+    parameters, real = Parameters(*map(torch.empty, sizes)), torch.ones(1, 200, dtype=torch.bool)
+    past = torch.empty(1, 3, shape.channels, dtype=dtype), torch.empty(1, 4, 64, 64)
+    mix(projected, parameters, shape, *past, real.long(), real)[0].sum().backward()
+    step(projected[:, :1], parameters, shape, *past, real[:, :1])
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
@@ -76,3 +88,4 @@ if __name__ == "__main__":
     scan(torch.float32, 128)
     scan(torch.bfloat16, 128, length=4096)
     scan(torch.bfloat16, 128, length=1)
+    mixer(torch.bfloat16)

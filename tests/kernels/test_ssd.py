@@ -122,6 +122,39 @@ def test_compiles_as_one_graph(device, monkeypatch):
     torch.testing.assert_close(differentiate(compiled, inputs), differentiate(ssd, inputs))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "length", "heads"), [(9000, 3, 8), (1, 64 * 66_000, 1)], ids=["heads", "chunks"])
+def test_more_programs_than_a_grid_axis_holds(batch, length, heads, monkeypatch):
+    monkeypatch.undo()
+    inputs = scan_inputs("cuda", torch.float16, batch, length, heads, 16, 1, 16)
+    inputs["A"] = torch.full_like(inputs["A"], -5)
+    tail = inputs | {name: inputs[name][:, -200:] for name in ("x", "dt", "B", "C")}
+    x = inputs["x"].requires_grad_()
+    y = ssd(**inputs)[0][:, -3:]
+    exact_x = tail["x"].double().requires_grad_()
+    exact = recurrent_ssd(**{name: each.double() for name, each in tail.items()} | {"x": exact_x})[0][:, -3:]
+    assert (y - exact).norm() < 2**-9 * exact.norm()
+    dx, exact_dx = torch.autograd.grad(y.sum(), x)[0][:, -200:], torch.autograd.grad(exact.sum(), exact_x)[0]
+    assert (dx - exact_dx).norm() < 2**-9 * exact_dx.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stride", [2**19, 2**19 + 1], ids=["descriptors", "pointers"])
+def test_offsets_beyond_32_bits(stride, monkeypatch):
+    monkeypatch.undo()
+    inputs = scan_inputs("cuda", torch.bfloat16, 1, 4100, 1, 64, 1, 64)
+    wide = torch.empty(1, 4100, 1, stride, dtype=torch.bfloat16, device="cuda")
+    views = {name: view.copy_(inputs[name]) for name, view in zip("xBC", wide[..., :192].split(64, -1), strict=True)}
+    torch.testing.assert_close(differentiate(ssd, inputs | views), differentiate(ssd, inputs), atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("state", [64, 128, 256])
+def test_the_configurations_of_consumer_cards(state, monkeypatch):
+    monkeypatch.setattr(configs, "HOPPER", configs.COMPACT)
+    check(scan_inputs("cuda", torch.bfloat16, 1, 150, 2, 64, 1, state), torch.bfloat16)
+
+
 def test_no_tokens_keep_the_state():
     inputs = scan_inputs("cpu", torch.float32, length=0)
     y, state = ssd(**inputs)

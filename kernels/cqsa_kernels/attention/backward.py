@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.attention import configs
-from cqsa_kernels.attention.launch import shared_arguments, token_source
+from cqsa_kernels.attention.launch import shared_arguments
 from cqsa_kernels.attention.rule import ScoreRule, TileGradients
 from cqsa_kernels.attention.scoring import (
     as_shift,
@@ -14,17 +14,16 @@ from cqsa_kernels.attention.scoring import (
     block_ranges,
     dropout_factors,
     exp_shifted,
+    heaviest_first,
     load_bias,
-    load_tokens,
     nth_block,
     row_spans,
     score,
-    token_pointers,
 )
-from cqsa_kernels.blocks import dot, offset, store_rows
-from cqsa_kernels.dispatch import ceil_div, launching_on
+from cqsa_kernels.blocks import dot, load_tokens, offset, store_rows, token_pointers, token_source
+from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
 
-SIZES = ["batches", "heads", "n_queries", "n_keys", "lower", "upper"]
+SIZES = ["batches", "heads", "n_queries", "n_keys", "lower", "upper", "section"]
 
 
 @triton.jit(do_not_specialize=["lse_batch", "lse_head", *SIZES], do_not_specialize_on_alignment=["Lse"])
@@ -33,20 +32,20 @@ def attention_backward_queries(
     DOut: tl.tensor, dout_strides: tl.tuple, Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor, lse_batch: int,
     lse_head: int, Shift: tl.tensor, Delta: tl.tensor, DQ: tl.tensor, dq_strides: tl.tuple, DScores: tl.tensor,
     Spans: tl.tensor, rule: tl.tuple, allowed: tl.tuple, additive: tl.tuple, batches: int, heads: int, n_queries: int,
-    n_keys: int, lower: int, upper: int, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    n_keys: int, lower: int, upper: int, section: int, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_VALUE: tl.constexpr, BANDS: tl.constexpr, RAW: tl.constexpr, SKIP: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PADDING: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     row_blocks = tl.cdiv(n_queries, ROWS)
-    first_query = (row_blocks - 1 - tl.program_id(0) % row_blocks) * ROWS
-    sequence = tl.program_id(0) // row_blocks
+    sequence, rank = heaviest_first(tl.program_id(0), row_blocks, batches * heads, section * GROUP)
+    first_query = (row_blocks - 1 - rank) * ROWS
     batch, head = sequence // heads, sequence % heads
     queries = first_query + tl.arange(0, ROWS)
     valid = queries < n_queries
 
-    q = load_tokens(Q, q_strides, batch, head, first_query, n_queries, ROWS, DIM, BLOCK_DIM)
-    dout = load_tokens(DOut, dout_strides, batch, head, first_query, n_queries, ROWS, VALUE_DIM, BLOCK_VALUE)
-    out = load_tokens(Out, out_strides, batch, head, first_query, n_queries, ROWS, VALUE_DIM, BLOCK_VALUE)
+    q = load_tokens(Q, q_strides, (batch, head, first_query, 0), n_queries, DIM, ROWS, BLOCK_DIM)
+    dout = load_tokens(DOut, dout_strides, (batch, head, first_query, 0), n_queries, VALUE_DIM, ROWS, BLOCK_VALUE)
+    out = load_tokens(Out, out_strides, (batch, head, first_query, 0), n_queries, VALUE_DIM, ROWS, BLOCK_VALUE)
     lse = tl.load(Lse + offset((lse_batch, lse_head), batch, head) + queries, valid, other=-float("inf"))
     shift = tl.where(lse == -float("inf"), float("inf"), as_shift(lse, RAW))
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
@@ -66,8 +65,10 @@ def attention_backward_queries(
                 keys = first + tl.arange(0, COLUMNS)[None, :]
                 bias = load_bias(allowed, additive, batch, head, queries[:, None], keys, n_queries, n_keys)
                 if not SKIP or tl.max((bias != -float("inf")).to(tl.int32)) > 0:
-                    k = load_tokens(K, k_strides, batch, head // GROUP, first, n_keys, COLUMNS, DIM, BLOCK_DIM)
-                    v = load_tokens(V, v_strides, batch, head // GROUP, first, n_keys, COLUMNS, VALUE_DIM, BLOCK_VALUE)
+                    k = load_tokens(K, k_strides, (batch, head // GROUP, first, 0), n_keys, DIM, COLUMNS, BLOCK_DIM)
+                    v = load_tokens(
+                        V, v_strides, (batch, head // GROUP, first, 0), n_keys, VALUE_DIM, COLUMNS, BLOCK_VALUE
+                    )
                     products, dweights = dot(q, k.T), dot(dout, v.T)
                     scores, slope = score(products, bias, rule, RAW)
                     visible = (keys >= start[:, None]) & (keys < stop[:, None])
@@ -88,21 +89,20 @@ def attention_backward_keys(
     Q: tl.tensor, q_strides: tl.tuple, K: tl.tensor, k_strides: tl.tuple, V: tl.tensor, v_strides: tl.tuple,
     DOut: tl.tensor, dout_strides: tl.tuple, Shift: tl.tensor, Delta: tl.tensor, DK: tl.tensor, dk_strides: tl.tuple,
     DV: tl.tensor, dv_strides: tl.tuple, Spans: tl.tensor, rule: tl.tuple, allowed: tl.tuple, additive: tl.tuple,
-    batches: int, heads: int, n_queries: int, n_keys: int, lower: int, upper: int, GROUP: tl.constexpr,
+    batches: int, heads: int, n_queries: int, n_keys: int, lower: int, upper: int, section: int, GROUP: tl.constexpr,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_VALUE: tl.constexpr, BANDS: tl.constexpr,
     RAW: tl.constexpr, SKIP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PADDING: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     # Blocks are [keys, queries] here, so that no product is transposed before it is multiplied again.
-    row_blocks = tl.cdiv(n_keys, ROWS)
-    first_key = tl.program_id(0) % row_blocks * ROWS
-    kv_head = tl.program_id(0) // row_blocks % (heads // GROUP)
-    batch = tl.program_id(0) // row_blocks // (heads // GROUP)
+    kv_heads = heads // GROUP
+    sequence, rank = heaviest_first(tl.program_id(0), tl.cdiv(n_keys, ROWS), batches * kv_heads, section)
+    first_key, kv_head, batch = rank * ROWS, sequence % kv_heads, sequence // kv_heads
     keys = first_key + tl.arange(0, ROWS)
     padded = tl.cdiv(n_queries, PADDING) * PADDING
 
-    k = load_tokens(K, k_strides, batch, kv_head, first_key, n_keys, ROWS, DIM, BLOCK_DIM)
-    v = load_tokens(V, v_strides, batch, kv_head, first_key, n_keys, ROWS, VALUE_DIM, BLOCK_VALUE)
+    k = load_tokens(K, k_strides, (batch, kv_head, first_key, 0), n_keys, DIM, ROWS, BLOCK_DIM)
+    v = load_tokens(V, v_strides, (batch, kv_head, first_key, 0), n_keys, VALUE_DIM, ROWS, BLOCK_VALUE)
     dk = tl.zeros((ROWS, BLOCK_DIM), tl.float32)
     dv = tl.zeros((ROWS, BLOCK_VALUE), tl.float32)
     for walk in range(BANDS * GROUP):
@@ -118,9 +118,9 @@ def attention_backward_keys(
                 queries = columns[None, :]
                 bias = load_bias(allowed, additive, batch, head, queries, keys[:, None], n_queries, n_keys)
                 if not SKIP or tl.max((bias != -float("inf")).to(tl.int32)) > 0:
-                    q = load_tokens(Q, q_strides, batch, head, first, n_queries, COLUMNS, DIM, BLOCK_DIM)
+                    q = load_tokens(Q, q_strides, (batch, head, first, 0), n_queries, DIM, COLUMNS, BLOCK_DIM)
                     dout = load_tokens(
-                        DOut, dout_strides, batch, head, first, n_queries, COLUMNS, VALUE_DIM, BLOCK_VALUE
+                        DOut, dout_strides, (batch, head, first, 0), n_queries, VALUE_DIM, COLUMNS, BLOCK_VALUE
                     )
                     shift, delta = tl.load(Shift + statistics + columns), tl.load(Delta + statistics + columns)
                     products, dweights = dot(k, q.T), dot(v, dout.T)
@@ -154,7 +154,7 @@ def backward(
 
     def sources(queries: int, keys: int) -> list:
         blocks = ((q, queries), (k, keys), (v, keys), (dout, queries))
-        return [argument for x, tokens in blocks for argument in token_source(x, tokens, descriptors)]
+        return [part for x, tokens in blocks for part in token_source(x, tokens, block_width(x.shape[3]), descriptors)]
 
     with launching_on(q.device):
         attention_backward_queries[(ceil_div(n_queries, for_queries.rows) * heads * batch,)](

@@ -10,6 +10,7 @@ from cqsa_kernels.dispatch import block_width, ceil_div, hardware
 PACKED_QUERIES = 64
 MIN_KEYS_PER_SPLIT = 512
 MAX_SPLITS = 64
+L2_BYTES = 2**24
 # Descriptors cost host time on every launch, which tiles with fewer scores than this do not win back.
 DESCRIPTOR_SCORES = 2**26
 
@@ -21,6 +22,8 @@ class Config(NamedTuple):
     columns: int
     warps: int
     stages: int
+    qreg: bool = False
+    maxnreg: int | None = None
 
 
 class Configs(NamedTuple):
@@ -32,7 +35,7 @@ class Configs(NamedTuple):
 # Both tables are keyed by the bytes in a token's widest vector, rounded up to a block.
 HOPPER = {
     128: Configs(Config(64, 128, 4, 2), Config(128, 64, 4, 3), Config(64, 64, 4, 3)),
-    256: Configs(Config(128, 128, 8, 3), Config(128, 64, 8, 3), Config(128, 64, 8, 3)),
+    256: Configs(Config(128, 128, 8, 3), Config(128, 64, 8, 4), Config(128, 64, 8, 3)),
     512: Configs(Config(128, 64, 8, 2), Config(128, 32, 8, 2), Config(64, 32, 8, 2)),
 }
 # Under 99 KiB of shared memory, with room for dense masks.
@@ -54,6 +57,11 @@ def choose(q: torch.Tensor, v: torch.Tensor, raw: bool) -> Configs:
 def wants_descriptors(q: torch.Tensor, k: torch.Tensor) -> bool:
     scores = q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2]
     return scores >= DESCRIPTOR_SCORES and q.element_size() == 2 and hardware(q.device).is_hopper
+
+
+def cached_heads(k: torch.Tensor, v: torch.Tensor) -> int:
+    """How many KV heads fit the L2 cache together."""
+    return min(max(1, L2_BYTES // (k.shape[2] * (k.shape[3] + v.shape[3]) * k.element_size())), k.shape[0] * k.shape[1])
 
 
 def key_splits(device: torch.device, sequences: int, n_queries: int, n_keys: int) -> int:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.attention import configs
-from cqsa_kernels.attention.launch import shared_arguments, token_source
+from cqsa_kernels.attention.launch import shared_arguments
 from cqsa_kernels.attention.merge import merge
 from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.attention.scoring import (
@@ -15,42 +15,55 @@ from cqsa_kernels.attention.scoring import (
     block_ranges,
     dropout_factors,
     exp_shifted,
+    heaviest_first,
     load_bias,
-    load_tokens,
     nth_block,
     row_spans,
     score,
-    token_pointers,
 )
-from cqsa_kernels.blocks import LOG2_E, dot, load_rows, offset, store_rows
+from cqsa_kernels.blocks import LOG2_E, dot, load_rows, load_tokens, offset, store_rows, token_pointers, token_source
 from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
 
 
 @triton.jit(
-    do_not_specialize=["lse_batch", "lse_head", "splits", "batches", "heads", "n_queries", "n_keys", "lower", "upper"],
+    do_not_specialize=[
+        "lse_batch",
+        "lse_head",
+        "splits",
+        "batches",
+        "heads",
+        "n_queries",
+        "n_keys",
+        "lower",
+        "upper",
+        "section",
+    ],
     do_not_specialize_on_alignment=["Lse"],
 )
 def attention_forward(
     Q: tl.tensor, q_strides: tl.tuple, K: tl.tensor, k_strides: tl.tuple, V: tl.tensor, v_strides: tl.tuple,
     Out: tl.tensor, out_strides: tl.tuple, Lse: tl.tensor, lse_batch: int, lse_head: int, Spans: tl.tensor, splits: int,
     rule: tl.tuple, allowed: tl.tuple, additive: tl.tuple, batches: int, heads: int, n_queries: int, n_keys: int,
-    lower: int, upper: int, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
-    BLOCK_VALUE: tl.constexpr, BANDS: tl.constexpr, RAW: tl.constexpr, SKIP: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, PACK: tl.constexpr, RESUME: tl.constexpr,
+    lower: int, upper: int, section: int, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr, BLOCK_VALUE: tl.constexpr, BANDS: tl.constexpr, RAW: tl.constexpr, SKIP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, RESUME: tl.constexpr, QREG: tl.constexpr,
 ) -> None:  # fmt: skip
     # A row is one query of one of the PACK heads. Late rows see most under a causal mask, so they start first.
     row_blocks = tl.cdiv(n_queries * PACK, ROWS)
-    program = tl.program_id(0)
-    rows = (row_blocks - 1 - program % row_blocks) * ROWS + tl.arange(0, ROWS)
-    split = program // row_blocks % splits
-    first_head = program // row_blocks // splits % (heads // PACK) * PACK
-    batch = program // row_blocks // splits // (heads // PACK)
+    packs = heads // PACK
+    sequence, rank = heaviest_first(
+        tl.program_id(0), row_blocks, batches * packs * splits, section * (GROUP // PACK) * splits
+    )
+    rows = (row_blocks - 1 - rank) * ROWS + tl.arange(0, ROWS)
+    split, first_head, batch = sequence % splits, sequence // splits % packs * PACK, sequence // splits // packs
     head = first_head if PACK == 1 else first_head + rows % PACK
     pair_head = first_head if PACK == 1 else head[:, None]
     queries = rows // PACK
     valid = queries < n_queries
 
     q = load_rows(token_pointers(Q, q_strides, batch, head, queries), valid, q_strides[3], DIM, BLOCK_DIM)
+    if QREG:
+        q = tl.where(n_keys > 0, q, -q)
     Out = token_pointers(Out, out_strides, batch * splits + split, head, queries)
     Lse += offset((lse_batch, lse_head), batch * splits + split, head) + queries
     if RESUME:
@@ -77,7 +90,9 @@ def attention_forward(
                 keys = first + tl.arange(0, COLUMNS)[None, :]
                 bias = load_bias(allowed, additive, batch, pair_head, queries[:, None], keys, n_queries, n_keys)
                 if not SKIP or tl.max((bias != -float("inf")).to(tl.int32)) > 0:
-                    k = load_tokens(K, k_strides, batch, first_head // GROUP, first, n_keys, COLUMNS, DIM, BLOCK_DIM)
+                    k = load_tokens(
+                        K, k_strides, (batch, first_head // GROUP, first, 0), n_keys, DIM, COLUMNS, BLOCK_DIM
+                    )
                     scores = score(dot(q, k.T), bias, rule, RAW)[0]
                     if EDGE:
                         scores = tl.where((keys >= start[:, None]) & (keys < stop[:, None]), scores, -float("inf"))
@@ -91,7 +106,7 @@ def attention_forward(
                         weights *= dropout_factors(rule, batch, pair_head, queries[:, None], keys)
                     acc *= decay[:, None]
                     v = load_tokens(
-                        V, v_strides, batch, first_head // GROUP, first, n_keys, COLUMNS, VALUE_DIM, BLOCK_VALUE
+                        V, v_strides, (batch, first_head // GROUP, first, 0), n_keys, VALUE_DIM, COLUMNS, BLOCK_VALUE
                     )
                     acc = dot(weights.to(v.dtype), v, acc)
 
@@ -116,13 +131,14 @@ def forward(
         parts = torch.empty(batch * splits, *out.shape[1:], dtype=torch.float32, device=q.device)
         part_lses = parts.new_empty(parts.shape[:3])
     descriptors = configs.wants_descriptors(q, k)
+    sources = [part for x in (k, v) for part in token_source(x, config.columns, block_width(x.shape[3]), descriptors)]
     grid = ceil_div(n_queries * pack, rows) * splits * (heads // pack) * batch
     with launching_on(q.device):
         attention_forward[(grid,)](
-            q, q.stride(), *token_source(k, config.columns, descriptors), *token_source(v, config.columns, descriptors),
+            q, q.stride(), *sources,
             parts, parts.stride(), part_lses, *part_lses.stride()[:2], rule.spans, splits, **arguments,
             ROWS=rows, COLUMNS=config.columns, PACK=pack, RESUME=resume and splits == 1,
-            num_warps=config.warps, num_stages=config.stages,
+            QREG=config.qreg, maxnreg=config.maxnreg, num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
     if splits > 1:
         merge(parts.view(batch, splits, *out.shape[1:]), part_lses.view(batch, splits, heads, -1), out, lse, resume)

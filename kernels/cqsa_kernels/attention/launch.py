@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from cqsa_kernels.attention.configs import cached_heads
 from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.dispatch import block_width
 
@@ -34,6 +34,7 @@ def shared_arguments(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule) -> dict[s
         "n_keys": n_keys,
         "lower": min(max(rule.lower, -n_queries), n_keys),
         "upper": min(max(rule.upper, -n_queries), n_keys),
+        "section": cached_heads(k, v),
         "GROUP": heads // k.shape[1],
         "DIM": dim,
         "VALUE_DIM": v.shape[3],
@@ -53,12 +54,3 @@ def _dense(mask: Tensor | None) -> tuple | None:
         stride if size > 1 else 0 for size, stride in zip(mask.shape, mask.stride(), strict=True)
     )
     return (mask, batch, head, key, query) if query else (mask, batch, head, key)
-
-
-def token_source(x: Tensor, tokens: int, descriptor: bool) -> tuple[Any, tuple[int, ...] | None]:
-    """What `load_tokens` reads `x` through: a descriptor if one is wanted and can express x, else x and its strides."""
-    *outer, inner = x.stride()
-    aligned = x.data_ptr() % 16 == 0 and all(stride > 0 and stride * x.element_size() % 16 == 0 for stride in outer)
-    if descriptor and inner == 1 and aligned:
-        return TensorDescriptor.from_tensor(x, [1, 1, tokens, block_width(x.shape[3])]), None
-    return x, x.stride()

@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cqsa_kernels.attention.scoring import token_pointers
-from cqsa_kernels.blocks import load_rows, offset, store_rows
+from cqsa_kernels.blocks import load_rows, offset, store_rows, token_pointers
 from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
 
 ROWS = 16

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from cqsa_kernels.attention import rule as host
-from cqsa_kernels.blocks import LOG2_E, load_rows, offset
+from cqsa_kernels.blocks import LOG2_E, offset
 
 MASKING_BIAS = tl.constexpr(host.MASKING_BIAS)
 BATCH_STEP = tl.constexpr(host.BATCH_STEP)
@@ -19,22 +19,15 @@ HASH_BITS = tl.constexpr(host.HASH_BITS)
 
 
 @triton.jit
-def load_tokens(
-    X: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, first: tl.tensor, length: tl.tensor,
-    TOKENS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[TOKENS, BLOCK] of one head, zero beyond the tensor. X is a descriptor where it comes without strides."""
-    if strides is None:
-        block = X.load([batch, head, first, 0]).reshape(TOKENS, BLOCK)
-    else:
-        tokens = first + tl.arange(0, TOKENS)
-        block = load_rows(token_pointers(X, strides, batch, head, tokens), tokens < length, strides[3], WIDTH, BLOCK)
-    return block
+def heaviest_first(program: tl.tensor, blocks: tl.tensor, sequences: tl.tensor, section: tl.tensor) -> tuple:
+    """A program's sequence, and the rank of its block.
 
-
-@triton.jit
-def token_pointers(X: tl.tensor, strides: tl.tuple, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    return X + offset(strides, batch, head) + tokens.to(tl.int64) * strides[2]
+    The `section` sequences whose operands fit the L2 cache together take their blocks rank by rank, so that under a
+    causal mask the launch ends with short programs only.
+    """
+    first = program // (blocks * section) * section
+    size, within = tl.minimum(section, sequences - first), program - first * blocks
+    return first + within % size, within // size
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from cqsa_kernels.dispatch import block_width, ceil_div, hardware
 # A segment shorter than this saves less than its extra pass and launch cost.
 MIN_SEGMENT_TOKENS = 1024
 MAX_SEGMENTS = 64
+STEP_ELEMENTS = 4096
 
 
 class Launch(NamedTuple):
@@ -19,29 +20,39 @@ class Launch(NamedTuple):
 class Config(NamedTuple):
     chunk: int  # tokens
     channels: int  # of a head, in one program; wider heads are independent slices
-    sweep: Launch
-    gradients: Launch
+    outputs: Launch  # the sweep that gives y
+    states: Launch  # the sweeps that give only states
+    state_gradients: Launch
+    token_gradients: Launch
+    state: int = 0  # the state size, rounded up to a block
+    descriptors: bool = False
 
 
 # Both tables are keyed by the bytes in a token's B, rounded up to a block.
 HOPPER = {
-    128: Config(64, 64, Launch(4, 3), Launch(4, 2)),
-    256: Config(64, 64, Launch(4, 3), Launch(8, 2)),
-    512: Config(64, 64, Launch(8, 2), Launch(8, 1)),
+    128: Config(64, 64, Launch(4, 3), Launch(4, 4), Launch(4, 3), Launch(4, 2)),
+    256: Config(64, 64, Launch(4, 3), Launch(4, 4), Launch(4, 2), Launch(4, 2)),
+    512: Config(64, 64, Launch(8, 2), Launch(8, 2), Launch(8, 2), Launch(8, 2)),
 }
 # Under 99 KiB of shared memory.
 COMPACT = {
-    128: Config(32, 64, Launch(4, 2), Launch(4, 1)),
-    256: Config(32, 32, Launch(4, 2), Launch(4, 1)),
-    512: Config(32, 32, Launch(4, 1), Launch(4, 1)),
-    1024: Config(16, 16, Launch(4, 1), Launch(4, 1)),
+    128: Config(32, 64, *[Launch(4, 2)] * 4),
+    256: Config(32, 32, *[Launch(4, 2)] * 4),
+    512: Config(32, 32, *[Launch(4, 1)] * 4),
+    1024: Config(16, 16, *[Launch(4, 1)] * 4),
 }
 
 
 def choose(x: torch.Tensor, B: torch.Tensor) -> Config:
-    width = max(128, block_width(B.shape[3]) * x.element_size())
-    config = (HOPPER if x.element_size() == 2 and hardware(x.device).is_hopper else COMPACT)[width]
-    return config._replace(channels=min(config.channels, block_width(x.shape[3])))
+    state = block_width(B.shape[3])
+    roomy = x.element_size() == 2 and hardware(x.device).is_hopper
+    config = (HOPPER if roomy else COMPACT)[max(128, state * x.element_size())]
+    return config._replace(channels=min(config.channels, block_width(x.shape[3])), state=state, descriptors=roomy)
+
+
+def step_channels(head_dim: int, state: int) -> int:
+    """The channels of a head that one program takes in a one-token step."""
+    return min(block_width(head_dim), STEP_ELEMENTS // block_width(state))
 
 
 def segment_chunks(device: torch.device, programs: int, chunks: int, chunk: int) -> int:

@@ -1,7 +1,6 @@
-"""Everything that follows from dt and A, computed once a token so that the other kernels scan nothing.
+"""Everything that follows from dt and A, computed once a token so that the other kernels scan nothing."""
 
-`factors` is fp32 [batch, heads, chunks, FACTORS, chunk]. With a the log-decay dt * A, a token's entries are:
-"""
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,14 +10,42 @@ from torch import Tensor
 from cqsa_kernels.blocks import LOG2_E, offset
 from cqsa_kernels.dispatch import ceil_div
 
+# `factors` is fp32 [batch, heads, chunks, FACTORS, chunk]. With a the log-decay dt * A, a token's entries are:
 ELAPSED = tl.constexpr(0)  # the sum of a from the chunk's start to the token, in base 2
 STEP = tl.constexpr(1)  # dt
 ENTERING = tl.constexpr(2)  # the decay of the chunk's initial state up to the token
 LEAVING = tl.constexpr(3)  # the decay from the token to the chunk's end
 FACTORS = tl.constexpr(4)
+# `paths` is fp32 [batch, heads, slices, chunks, chunk, PATHS]: how much the loss depends on each path through a chunk,
+# summed by token. Those that start at the token leave out its dt.
+CARRIED = tl.constexpr(0)  # from the initial state to the token's output
+PASSING = tl.constexpr(1)  # from the initial to the final state, without the decay; only its sum counts
+SENT = tl.constexpr(2)  # from the token to later outputs
+WRITTEN = tl.constexpr(3)  # from the token to the final state
+SKIP = tl.constexpr(4)  # from the token to its own output through D, without D
+OWN = tl.constexpr(5)  # the same through the state
+RECEIVED = tl.constexpr(6)  # from earlier tokens to the token's output
+PATHS = tl.constexpr(8)
 # Any lower log-decay is zero in fp32 as well; the floor keeps differences of ELAPSED accurate.
 FLOOR = tl.constexpr(-150.0)
-HEADS = 16
+HEADS = 8
+
+
+class Rates(NamedTuple):
+    """dt and A. With a `bias` they are a mixer's parameters: the scan uses softplus(dt + bias) and -exp(A)."""
+
+    dt: Tensor
+    A: Tensor
+    bias: Tensor | None = None
+    real: Tensor | None = None  # contiguous [batch, length]; padding has a step of zero
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    # log(1 + e) would round a small e away; the quotient restores it.
+    e = tl.exp(-tl.abs(x))
+    rounded = (1 + e) - 1
+    return tl.maximum(x, 0.0) + tl.where(rounded == 0, e, tl.log(1 + e) * (e / tl.where(rounded == 0, 1.0, rounded)))
 
 
 @triton.jit
@@ -30,16 +57,34 @@ def _coordinates(heads: int, chunks: int, CHUNK: tl.constexpr, HEADS: tl.constex
     return batch.to(tl.int64), head, chunk, tl.arange(0, CHUNK)[None, :]
 
 
+@triton.jit
+def _load_rates(
+    Dt: tl.tensor, strides: tl.tuple, A: tl.tensor, Bias: tl.tensor, Real: tl.tensor, batch: tl.tensor, head: tl.tensor,
+    tokens: tl.tensor, heads: int, length: int,
+) -> tuple:  # fmt: skip
+    """The step and A that the scan uses, and the step's derivative by the stored dt."""
+    counts = tokens < length
+    if Real is not None:
+        counts &= tl.load(Real + batch * length + tokens, counts, other=0) != 0
+    Dt += offset(strides, batch, tokens) + head.to(tl.int64) * strides[2]
+    dt = tl.load(Dt, (head < heads) & counts, other=0.0).to(tl.float32)
+    a, slope = tl.load(A + head, head < heads, other=0.0).to(tl.float32), 1.0
+    if Bias is not None:
+        dt += tl.load(Bias + head, head < heads, other=0.0).to(tl.float32)
+        dt, a, slope = softplus(dt), -tl.exp(a), tl.sigmoid(dt)
+    return tl.where(counts, dt, 0.0), a, tl.where(counts, slope, 0.0)
+
+
 @triton.jit(do_not_specialize=["dt_batch", "length", "chunks"], do_not_specialize_on_alignment=["Dt"])
 def ssd_decay(
-    Dt: tl.tensor, dt_batch: int, dt_token: int, dt_head: int, A: tl.tensor, SeqIdx: tl.tensor, Factors: tl.tensor,
-    Documents: tl.tensor, heads: int, length: int, chunks: int, CHUNK: tl.constexpr, HEADS: tl.constexpr,
+    Dt: tl.tensor, A: tl.tensor, Bias: tl.tensor, Real: tl.tensor, dt_batch: int, dt_token: int, dt_head: int,
+    SeqIdx: tl.tensor, Factors: tl.tensor, Documents: tl.tensor, heads: int, length: int, chunks: int,
+    CHUNK: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, chunk, t = _coordinates(heads, chunks, CHUNK, HEADS)
     tokens = chunk * CHUNK + t
-    Dt += offset((dt_batch, dt_head), batch, head) + tokens.to(tl.int64) * dt_token
-    dt = tl.load(Dt, (head < heads) & (tokens < length), other=0.0).to(tl.float32)
-    log_decay = dt * tl.load(A + head, head < heads, other=0.0).to(tl.float32) * LOG2_E
+    dt, a, _ = _load_rates(Dt, (dt_batch, dt_token, dt_head), A, Bias, Real, batch, head, tokens, heads, length)
+    log_decay = dt * a * LOG2_E
     elapsed = tl.cumsum(tl.where(log_decay < FLOOR, FLOOR, log_decay), 1)
     total = tl.sum(tl.where(t == CHUNK - 1, elapsed, 0.0), 1, keep_dims=True)
     entering, leaving = tl.exp2(elapsed), tl.exp2(total - elapsed)
@@ -61,7 +106,7 @@ def ssd_decay(
 
 @triton.jit
 def pair_decay(Factors: tl.tensor, Documents: tl.tensor, first: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """[s, t]: the decay from token s to token t of the chunk that starts at `first`; zero where t does not see s."""
+    """[s, t]: the decay from token s to token t of the chunk at `first`; zero unless t sees s."""
     t = tl.arange(0, CHUNK)
     elapsed = tl.load(Factors + ELAPSED * CHUNK + t)
     sees = t[:, None] <= t[None, :]
@@ -71,51 +116,62 @@ def pair_decay(Factors: tl.tensor, Documents: tl.tensor, first: tl.tensor, CHUNK
     return tl.exp2(tl.where(sees, elapsed[None, :] - elapsed[:, None], -float("inf")))
 
 
-@triton.jit(do_not_specialize=["length", "chunks"])
+@triton.jit
+def _pick(paths: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, PATHS)[None, None, :] == KIND, paths, 0.0), 2)
+
+
+@triton.jit(do_not_specialize=["dt_batch", "length", "chunks"], do_not_specialize_on_alignment=["Dt", "DDt"])
 def ssd_decay_backward(
-    Partials: tl.tensor, Factors: tl.tensor, A: tl.tensor, DDt: tl.tensor, HeadSums: tl.tensor, heads: int, length: int,
+    Dt: tl.tensor, A: tl.tensor, Bias: tl.tensor, Real: tl.tensor, dt_batch: int, dt_token: int, dt_head: int,
+    Factors: tl.tensor, Paths: tl.tensor, DDt: tl.tensor, ddt_token: int, HeadSums: tl.tensor, heads: int, length: int,
     chunks: int, SLICES: tl.constexpr, CHUNK: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, chunk, t = _coordinates(heads, chunks, CHUNK, HEADS)
-    d_elapsed, d_step, d_skip = tl.zeros((HEADS, CHUNK), tl.float32), 0.0, 0.0
-    for part in tl.static_range(SLICES):
-        Part = Partials + (((batch * heads + head) * SLICES + part) * chunks + chunk) * 3 * CHUNK + t
-        d_elapsed += tl.load(Part, head < heads, other=0.0)
-        d_step += tl.load(Part + CHUNK, head < heads, other=0.0)
-        d_skip += tl.load(Part + 2 * CHUNK, head < heads, other=0.0)
-    Factors += ((batch * heads + head) * chunks + chunk) * FACTORS * CHUNK + t
-    dt = tl.load(Factors + STEP * CHUNK, head < heads, other=0.0)
-    a = tl.load(A + head, head < heads, other=0.0).to(tl.float32)
-    d_log_decay = tl.where(dt * a * LOG2_E < FLOOR, 0.0, tl.cumsum(d_elapsed, 1, reverse=True))
     tokens = chunk * CHUNK + t
-    tl.store(
-        DDt + (batch * length + tokens) * heads + head, d_step + a * d_log_decay, (head < heads) & (tokens < length)
-    )
-    HeadSums += (batch * chunks + chunk) * 2 * heads + head
-    tl.store(HeadSums, tl.sum(d_log_decay * dt, 1, keep_dims=True), head < heads)
-    tl.store(HeadSums + heads, tl.sum(d_skip, 1, keep_dims=True), head < heads)
+    kinds, paths = tl.arange(0, PATHS)[None, None, :], 0.0
+    for part in tl.static_range(SLICES):
+        rows = (((batch * heads + head) * SLICES + part) * chunks + chunk) * CHUNK + t
+        paths += tl.load(Paths + rows[:, :, None] * PATHS + kinds, head[:, :, None] < heads, other=0.0)
+    carried, passing, received = _pick(paths, CARRIED), _pick(paths, PASSING), _pick(paths, RECEIVED)
+    sent, written, own, skip = _pick(paths, SENT), _pick(paths, WRITTEN), _pick(paths, OWN), _pick(paths, SKIP)
+    dt, a, slope = _load_rates(Dt, (dt_batch, dt_token, dt_head), A, Bias, Real, batch, head, tokens, heads, length)
+    Factors += ((batch * heads + head) * chunks + chunk) * FACTORS * CHUNK
+    passing *= tl.load(Factors + ENTERING * CHUNK + CHUNK - 1, head < heads, other=0.0)
+    # A token's decay scales the paths that start before it and end at or after it. Paths that span no decay are
+    # left out, not cancelled: A would magnify the rounding.
+    last = tl.minimum(length - chunk * CHUNK, CHUNK) - 1
+    decayed = tl.where(t < last, written * dt, 0.0)
+    at_the_end = tl.where(t == last, tl.sum(decayed + passing, 1, keep_dims=True), 0.0)
+    d_elapsed = carried + received + at_the_end - sent * dt - decayed
+    d_log_decay = tl.where(dt * a * LOG2_E < FLOOR, 0.0, tl.cumsum(d_elapsed, 1, reverse=True))
+    ddt = (own + sent + written + a * d_log_decay) * slope
+    tl.store(DDt + (batch * length + tokens) * ddt_token + head, ddt, (head < heads) & (tokens < length))
+    da = tl.sum(d_log_decay * dt, 1, keep_dims=True)
+    HeadSums += (batch * chunks + chunk) * 3 * heads + head
+    tl.store(HeadSums, da if Bias is None else da * a, head < heads)
+    tl.store(HeadSums + heads, tl.sum(skip, 1, keep_dims=True), head < heads)
+    tl.store(HeadSums + 2 * heads, tl.sum(ddt, 1, keep_dims=True), head < heads)
 
 
-def decay_factors(dt: Tensor, A: Tensor, seq_idx: Tensor | None, chunk: int) -> tuple[Tensor, Tensor | None]:
+def decay_factors(rates: Rates, seq_idx: Tensor | None, chunk: int) -> tuple[Tensor, Tensor | None]:
     """The factors, and each token's document counted from its chunk's start."""
-    batch, length, heads = dt.shape
+    batch, length, heads = rates.dt.shape
     chunks = ceil_div(length, chunk)
-    factors = dt.new_empty(batch, heads, chunks, FACTORS.value, chunk, dtype=torch.float32)
-    documents = None if seq_idx is None else dt.new_empty(batch, chunks * chunk, dtype=torch.int32)
+    factors = rates.dt.new_empty(batch, heads, chunks, FACTORS.value, chunk, dtype=torch.float32)
+    documents = None if seq_idx is None else factors.new_empty(batch, chunks * chunk, dtype=torch.int32)
     ssd_decay[(batch * chunks * ceil_div(heads, HEADS),)](
-        dt, *dt.stride(), A, seq_idx, factors, documents, heads, length, chunks, chunk, HEADS
+        *rates, *rates.dt.stride(), seq_idx, factors, documents, heads, length, chunks, chunk, HEADS
     )
     return factors, documents
 
 
-def decay_gradients(partials: Tensor, factors: Tensor, A: Tensor, ddt: Tensor) -> Tensor:
-    """Fills ddt, and returns dA and dD as [2, heads].
-
-    `partials` [batch, heads, slices, chunks, 3, chunk] holds the gradients of ELAPSED (in base e), STEP and D.
-    """
-    batch, heads, slices, chunks, _, chunk = partials.shape
-    head_sums = partials.new_empty(batch * chunks, 2, heads)
+def decay_gradients(rates: Rates, factors: Tensor, paths: Tensor, ddt: Tensor) -> Tensor:
+    """Fills ddt, whose rows are evenly spaced, and returns the gradients of A, D and the bias as [3, heads]."""
+    batch, heads, slices, chunks, chunk, _ = paths.shape
+    head_sums = paths.new_empty(batch * chunks, 3, heads)
     ssd_decay_backward[(batch * chunks * ceil_div(heads, HEADS),)](
-        partials, factors, A, ddt, head_sums, heads, ddt.shape[1], chunks, slices, chunk, HEADS
-    )
+        *rates, *rates.dt.stride(), factors, paths, ddt, ddt.stride(1), head_sums, heads, ddt.shape[1], chunks, slices,
+        chunk, HEADS,
+    )  # fmt: skip
     return head_sums.sum(0)

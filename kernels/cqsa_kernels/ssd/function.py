@@ -7,11 +7,10 @@ from torch import Tensor
 
 from cqsa_kernels.dispatch import launching_on
 from cqsa_kernels.opaque import opaque
-from cqsa_kernels.ssd import configs
-from cqsa_kernels.ssd.decay import decay_factors, decay_gradients
-from cqsa_kernels.ssd.gradients import chunk_gradients
+from cqsa_kernels.ssd import passes
+from cqsa_kernels.ssd.decay import Rates
+from cqsa_kernels.ssd.passes import empty_state
 from cqsa_kernels.ssd.step import step
-from cqsa_kernels.ssd.sweep import empty_state, sweep
 
 
 def _forward_results(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -34,14 +33,12 @@ def _forward(
         if x.shape[1] == 1 and initial is not None:
             step(x, dt, A, B, C, D, initial, final, y)
         else:
-            config = configs.choose(x, B)
-            factors, documents = decay_factors(dt, A, seq_idx, config.chunk)
-            sweep(x, B, factors, config, initial, final, y=y, C=C, D=D, documents=documents)
+            passes.forward(x, B, C, Rates(dt, A), D, initial, seq_idx, y, final)
     return y, final
 
 
 def _backward_results(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    head_sums = A.new_empty(2, len(A), dtype=torch.float32)
+    head_sums = A.new_empty(3, len(A), dtype=torch.float32)
     return x.new_empty(x.shape), dt.new_empty(dt.shape), B.new_empty(2, *B.shape), head_sums, empty_state(x, B)
 
 
@@ -56,18 +53,13 @@ def _backward(
     initial: Tensor | None,
     seq_idx: Tensor | None,
     dy: Tensor,
-    dfinal: Tensor | None,
+    dfinal: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     dx, ddt, dBC, _, dinitial = _backward_results(x, dt, A, B)
-    config = configs.choose(x, B)
     with launching_on(x.device):
-        # The states are twice the size of x, so they are computed again rather than kept from the forward pass.
-        factors, documents = decay_factors(dt, A, seq_idx, config.chunk)
-        states, dstates = x.new_empty(2, *factors.shape[:3], *dinitial.shape[2:])
-        sweep(x, B, factors, config, initial, None, states=states)
-        sweep(dy, C, factors, config, dfinal, dinitial, states=dstates, reverse=True)
-        partials = chunk_gradients(x, B, C, D, dy, factors, documents, states, dstates, dx, dBC, config)
-        return dx, ddt, dBC, decay_gradients(partials, factors, A, ddt), dinitial
+        gradients = (dx, dBC, ddt, dinitial)
+        head_sums = passes.backward(x, B, C, Rates(dt, A), D, initial, seq_idx, dy, dfinal, gradients)
+    return dx, ddt, dBC, head_sums, dinitial
 
 
 class Scan(torch.autograd.Function):
@@ -77,6 +69,7 @@ class Scan(torch.autograd.Function):
         return _forward(*inputs)
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
         x, dt, A, B, C, D, initial, seq_idx = ctx.saved_tensors
         dx, ddt, dBC, head_sums, dinitial = _backward(x, dt, A, B, C, D, initial, seq_idx, dy, dfinal.contiguous())

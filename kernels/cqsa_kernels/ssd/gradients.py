@@ -1,114 +1,154 @@
-"""The gradients of one chunk, from the states on both sides of it.
+"""The gradients of one chunk, from the states on both sides of it. Tensors are [batch, heads, length, width] here.
 
-A program takes several heads of one group, so that it sums their dB and dC in registers and needs no atomics.
+A program takes several heads of one group, so that it sums their dB or dC in registers and needs no atomics. The two
+sums do not fit the registers together, hence two kernels.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from cqsa_kernels.blocks import dot
-from cqsa_kernels.dispatch import block_width, ceil_div, hardware
+from cqsa_kernels.blocks import dot, load_tokens, store_rows, store_tokens, token_pointers, token_source
+from cqsa_kernels.dispatch import ceil_div, hardware
+from cqsa_kernels.ssd import decay
 from cqsa_kernels.ssd.configs import Config
-from cqsa_kernels.ssd.decay import ENTERING, FACTORS, LEAVING, STEP, pair_decay
-from cqsa_kernels.ssd.tiles import load_state, load_tokens, token_tile
+from cqsa_kernels.ssd.decay import ENTERING, FACTORS, LEAVING, PATHS, STEP, pair_decay
 
 MIN_SLICES_A_PROGRAM = 4
 
 
-@triton.jit(do_not_specialize=["length", "chunks", "shares"])
-def ssd_gradients(
-    X: tl.tensor, x_strides: tl.tuple, B: tl.tensor, b_strides: tl.tuple, C: tl.tensor, c_strides: tl.tuple,
-    DY: tl.tensor, dy_strides: tl.tuple, D: tl.tensor, Factors: tl.tensor, Documents: tl.tensor, States: tl.tensor,
-    DStates: tl.tensor, DX: tl.tensor, dx_strides: tl.tuple, DB: tl.tensor, DC: tl.tensor, db_strides: tl.tuple,
-    Partials: tl.tensor, length: int, chunks: int, shares: int, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    DIM: tl.constexpr, STATE: tl.constexpr, BLOCK_STATE: tl.constexpr, CHANNELS: tl.constexpr, CHUNK: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:  # fmt: skip
-    slices: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
-    groups: tl.constexpr = HEADS // GROUP
-    program = tl.program_id(0)
+@triton.jit
+def _job(chunks: int, shares: int, HEADS: tl.constexpr, GROUP: tl.constexpr, SLICES: tl.constexpr) -> tuple:
+    """The program's batch row, group, share and chunk, and its range of slices of heads, counted over all rows."""
+    program, groups = tl.program_id(0), HEADS // GROUP
     share, group = program % shares, program // shares % groups
     chunk, batch = program // shares // groups % chunks, program // shares // groups // chunks
-    first, t, n = chunk * CHUNK, tl.arange(0, CHUNK), tl.arange(0, BLOCK_STATE)
-    last = tl.minimum(length - first, CHUNK) - 1
+    first = (batch * HEADS + group * GROUP) * SLICES
+    start, stop = first + share * GROUP * SLICES // shares, first + (share + 1) * GROUP * SLICES // shares
+    return batch, group, share, chunk, start, stop
+
+
+@triton.jit
+def _store_pair(Paths: tl.tensor, first: tl.tensor, second: tl.tensor) -> None:
+    """Two neighbouring entries for each token. One store needs half the synchronisation of two."""
+    tl.store(Paths[:, None] + tl.arange(0, 2)[None, :], tl.join(first, second))
+
+
+@triton.jit(do_not_specialize=["length", "chunks", "shares"])
+def ssd_state_gradients(
+    DY: tl.tensor, dy_strides: tl.tuple, States: tl.tensor, state_strides: tl.tuple, DStates: tl.tensor,
+    dstate_strides: tl.tuple, C: tl.tensor, c_strides: tl.tuple, DC: tl.tensor, dc_strides: tl.tuple,
+    Factors: tl.tensor, Paths: tl.tensor, length: int, chunks: int, shares: int, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr, BLOCK_STATE: tl.constexpr, CHANNELS: tl.constexpr,
+    SLICES: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    # From the state before the chunk to its outputs, and to the state after it.
+    batch, group, share, chunk, start, stop = _job(chunks, shares, HEADS, GROUP, SLICES)
+    first, t = chunk * CHUNK, tl.arange(0, CHUNK)
+    c = load_tokens(C, c_strides, (batch, group, first, 0), length, STATE, CHUNK, BLOCK_STATE)
+    dc, p = tl.zeros((CHUNK, BLOCK_STATE), tl.float32), tl.arange(0, CHANNELS)
+    for item in tl.range(start, stop, num_stages=STAGES):
+        sequence, column = item // SLICES, item % SLICES * CHANNELS
+        Chunk = Factors + (tl.cast(sequence, tl.int64) * chunks + chunk) * (FACTORS * CHUNK)
+        dy = load_tokens(DY, dy_strides, (batch, sequence % HEADS, first, column), length, DIM, CHUNK, CHANNELS)
+        state = load_tokens(States, state_strides, (sequence, chunk, column, 0), DIM, STATE, CHANNELS, BLOCK_STATE)
+        dstate = load_tokens(DStates, dstate_strides, (sequence, chunk, column, 0), DIM, STATE, CHANNELS, BLOCK_STATE)
+        # A trace, so that neither state has to pass through registers.
+        passing = tl.sum(tl.where(p[:, None] == p[None, :], dot(state, dstate.T), 0.0), 1)
+        if CHANNELS != CHUNK:
+            passing = tl.where(t == 0, tl.sum(passing), 0.0)
+        dy_entering = dy * tl.load(Chunk + ENTERING * CHUNK + t)[:, None]
+        carried = tl.sum(dot(c, state.T) * dy_entering, 1)
+        Token = Paths + (tl.cast(item, tl.int64) * chunks + chunk) * (PATHS * CHUNK) + t * PATHS
+        _store_pair(Token + decay.CARRIED, carried, passing)
+        dc = dot(dy_entering.to(dy.dtype), state, dc)
+    store_tokens(DC, dc_strides, (batch, group * shares + share, first, 0), length, STATE, dc)
+
+
+@triton.jit(do_not_specialize=["length", "chunks", "shares"])
+def ssd_token_gradients(
+    X: tl.tensor, x_strides: tl.tuple, DY: tl.tensor, dy_strides: tl.tuple, DX: tl.tensor, dx_strides: tl.tuple,
+    DStates: tl.tensor, dstate_strides: tl.tuple, B: tl.tensor, b_strides: tl.tuple, C: tl.tensor, c_strides: tl.tuple,
+    DB: tl.tensor, DC: tl.tensor, dc_strides: tl.tuple, D: tl.tensor, Documents: tl.tensor, Factors: tl.tensor,
+    Paths: tl.tensor, length: int, chunks: int, shares: int, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, STATE: tl.constexpr, BLOCK_STATE: tl.constexpr, CHANNELS: tl.constexpr, SLICES: tl.constexpr,
+    CHUNK: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    batch, group, share, chunk, start, stop = _job(chunks, shares, HEADS, GROUP, SLICES)
+    first, t = chunk * CHUNK, tl.arange(0, CHUNK)
     if Documents is not None:
         Documents += batch.to(tl.int64) * chunks * CHUNK
-
-    b = load_tokens(B, b_strides, batch, first, group, n, length, STATE, CHUNK)
-    c = load_tokens(C, c_strides, batch, first, group, n, length, STATE, CHUNK)
+    b = load_tokens(B, b_strides, (batch, group, first, 0), length, STATE, CHUNK, BLOCK_STATE)
+    c = load_tokens(C, c_strides, (batch, group, first, 0), length, STATE, CHUNK, BLOCK_STATE)
     overlap = dot(b, c.T)  # [s, t], as are all token pairs here
+    own_overlap = tl.sum(tl.where(t[:, None] == t[None, :], overlap, 0.0), 1)
+    overlap = overlap.to(b.dtype)
     d_overlap = tl.zeros((CHUNK, CHUNK), tl.float32)
-    db, dc = tl.zeros((CHUNK, BLOCK_STATE), tl.float32), tl.zeros((CHUNK, BLOCK_STATE), tl.float32)
-    mine = GROUP * slices
-    for item in tl.range(share * mine // shares, (share + 1) * mine // shares, num_stages=STAGES):
-        head, part = group * GROUP + item // slices, item % slices
-        channels = part * CHANNELS + tl.arange(0, CHANNELS)
-        sequence = tl.cast(batch * HEADS + head, tl.int64)
-        Chunk = Factors + (sequence * chunks + chunk) * (FACTORS * CHUNK)
-        dt, entering = tl.load(Chunk + STEP * CHUNK + t), tl.load(Chunk + ENTERING * CHUNK + t)
-        leaving, chunk_decay = tl.load(Chunk + LEAVING * CHUNK + t), tl.load(Chunk + ENTERING * CHUNK + CHUNK - 1)
-        x = load_tokens(X, x_strides, batch, first, head, channels, length, DIM, CHUNK)
-        dy = load_tokens(DY, dy_strides, batch, first, head, channels, length, DIM, CHUNK)
-        state = load_state(States, sequence * chunks + chunk, channels, DIM, STATE, BLOCK_STATE)
-        dstate = load_state(DStates, sequence * chunks + chunk, channels, DIM, STATE, BLOCK_STATE)
-
-        # 1. From the state before the chunk to the outputs, and to the state after it.
-        dy_entering = dy * entering[:, None]
-        dc = dot(dy_entering.to(dy.dtype), state, dc)
-        d_elapsed = tl.sum(dot(c, state.T) * dy_entering, 1)
-        passing = tl.sum(tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)) * chunk_decay
-
-        # 2. From the tokens to the state after the chunk. Terms that span no decay are left out of d_elapsed: they
-        #    would cancel only to rounding, and A would magnify the rest.
-        db = dot((x * (leaving * dt)[:, None]).to(x.dtype), dstate, db)
-        d_input = dot(b, dstate.T) * leaving[:, None]  # by dt * x
-        written = tl.where(t < last, tl.sum(d_input * x, 1) * dt, 0.0)
-        d_elapsed += tl.where(t == last, passing + tl.sum(written), 0.0) - written
-
-        # 3. From token s to token t.
-        decay = pair_decay(Chunk, Documents, first, CHUNK)
-        d_pairs = dot(x, dy.T) * decay * dt[:, None]
-        d_overlap += d_pairs
-        spanning = tl.where(t[:, None] < t[None, :], d_pairs * overlap, 0.0)
-        d_elapsed += tl.sum(spanning, 0) - tl.sum(spanning, 1)
-        d_input = dot((overlap * decay).to(dy.dtype), dy, d_input)
-
-        dx = d_input * dt[:, None]
+    db = tl.zeros((CHUNK, BLOCK_STATE), tl.float32)
+    for item in tl.range(start, stop, num_stages=STAGES):
+        sequence, column = item // SLICES, item % SLICES * CHANNELS
+        tokens = (batch, sequence % HEADS, first, column)
+        Chunk = Factors + (tl.cast(sequence, tl.int64) * chunks + chunk) * (FACTORS * CHUNK)
+        Token = Paths + (tl.cast(item, tl.int64) * chunks + chunk) * (PATHS * CHUNK) + t * PATHS
+        dt, leaving = tl.load(Chunk + STEP * CHUNK + t), tl.load(Chunk + LEAVING * CHUNK + t)
+        x = load_tokens(X, x_strides, tokens, length, DIM, CHUNK, CHANNELS)
+        dy = load_tokens(DY, dy_strides, tokens, length, DIM, CHUNK, CHANNELS)
+        dstate = load_tokens(DStates, dstate_strides, (sequence, chunk, column, 0), DIM, STATE, CHANNELS, BLOCK_STATE)
+        # 1. From token s to token t.
+        decays, same = pair_decay(Chunk, Documents, first, CHUNK), t[:, None] == t[None, :]
+        pairs = dot(x, dy.T) * decays
+        d_overlap += pairs * dt[:, None]
+        skip = tl.sum(tl.where(same, pairs, 0.0), 1)
+        _store_pair(Token + decay.SKIP, skip, skip * own_overlap)
+        pairs = tl.where(same, 0.0, pairs * overlap)
+        sent = tl.sum(pairs, 1)
+        tl.store(Token + decay.RECEIVED, tl.sum(pairs * dt[:, None], 0))
+        mixing = decays * overlap * dt[:, None]
         if D is not None:
-            dx += dy * tl.load(D + head).to(tl.float32)
-        pointers, inside = token_tile(DX, dx_strides, batch, first, head, channels, length, DIM, CHUNK)
-        tl.store(pointers, dx, inside)
-        Partial = Partials + ((sequence * slices + part) * chunks + chunk) * (3 * CHUNK) + t
-        tl.store(Partial, d_elapsed)
-        tl.store(Partial + CHUNK, tl.sum(d_input * x, 1))
-        tl.store(Partial + 2 * CHUNK, tl.sum(dy.to(tl.float32) * x, 1))
+            mixing += tl.where(same, tl.load(D + sequence % HEADS).to(tl.float32), 0.0)
+        mixing = mixing.to(dy.dtype)
+        # 2. From a token to the state after the chunk.
+        to_state = dot(b, dstate.T)
+        _store_pair(Token + decay.SENT, sent, tl.sum(to_state * x, 1) * leaving)
+        dx = dot(mixing, dy, to_state * (leaving * dt)[:, None])
+        store_tokens(DX, dx_strides, tokens, length, DIM, dx.to(x.dtype))
+        db = dot((x * (leaving * dt)[:, None]).to(x.dtype), dstate, db)
 
     d_overlap = d_overlap.to(b.dtype)
-    pointers, inside = token_tile(DB, db_strides, batch, first, group * shares + share, n, length, STATE, CHUNK)
-    tl.store(pointers, dot(d_overlap, c, db), inside)
-    pointers, inside = token_tile(DC, db_strides, batch, first, group * shares + share, n, length, STATE, CHUNK)
-    tl.store(pointers, dot(d_overlap.T, b, dc), inside)
+    c = load_tokens(C, c_strides, (batch, group, first, 0), length, STATE, CHUNK, BLOCK_STATE)
+    store_tokens(DB, dc_strides, (batch, group * shares + share, first, 0), length, STATE, dot(d_overlap, c, db))
+    DC = token_pointers(DC, dc_strides, batch, group * shares + share, first + t)
+    store_rows(DC, first + t < length, dc_strides[3], dot(d_overlap.T, b), STATE, ADD=True)
 
 
 def chunk_gradients(
     x: Tensor, B: Tensor, C: Tensor, D: Tensor | None, dy: Tensor, factors: Tensor, documents: Tensor | None,
     states: Tensor, dstates: Tensor, dx: Tensor, dBC: Tensor, config: Config,
 ) -> Tensor:  # fmt: skip
-    """Fill dx and dBC (dB and dC, stacked), and return the partials that `decay_gradients` finishes."""
-    batch, length, heads, dim = x.shape
-    chunks, (groups, state) = factors.shape[2], B.shape[2:]
+    """Fill dx and dBC (dB and dC, stacked), and return the paths that `decay_gradients` finishes."""
+    batch, heads, length, dim = x.shape
+    chunks, groups, state = factors.shape[2], B.shape[1], B.shape[3]
     slices, programs = ceil_div(dim, config.channels), batch * chunks * groups
     wanted = 2 * hardware(x.device).processors // programs
     shares = max(1, min(wanted, heads // groups * slices // MIN_SLICES_A_PROGRAM))
-    parts = dBC if shares == 1 else factors.new_empty(2, batch, length, groups * shares, state)
-    partials = factors.new_empty(batch, heads, slices, chunks, 3, config.chunk)
-    ssd_gradients[(programs * shares,)](
-        x, x.stride(), B, B.stride(), C, C.stride(), dy, dy.stride(), D, factors, documents, states, dstates, dx,
-        dx.stride(), parts[0], parts[1], parts.stride()[1:], partials, length, chunks, shares, heads, heads // groups,
-        dim, state, block_width(state), config.channels, config.chunk, config.gradients.stages,
-        num_warps=config.gradients.warps, num_stages=config.gradients.stages,
+    parts = dBC if shares == 1 else factors.new_empty(2, batch, groups * shares, length, state)
+    dB, dC = parts
+    paths = factors.new_empty(batch, heads, slices, chunks, config.chunk, PATHS.value)
+    x_, dy_, dx_ = (token_source(each, config.chunk, config.channels, config.descriptors) for each in (x, dy, dx))
+    states_, dstates_ = (
+        token_source(each, config.channels, config.state, config.descriptors) for each in (states, dstates)
+    )
+    shared = (factors, paths, length, chunks, shares, heads, heads // groups, dim, state, config.state)
+    shared += (config.channels, slices, config.chunk)
+    warps, stages = config.state_gradients
+    ssd_state_gradients[(programs * shares,)](
+        *dy_, *states_, *dstates_, C, C.stride(), dC, dC.stride(), *shared, stages, num_warps=warps, num_stages=stages
+    )
+    warps, stages = config.token_gradients
+    ssd_token_gradients[(programs * shares,)](
+        *x_, *dy_, *dx_, *dstates_, B, B.stride(), C, C.stride(), dB, dC, dC.stride(), D, documents, *shared, stages,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if shares > 1:
-        dBC.copy_(parts.unflatten(3, (groups, shares)).sum(4))
-    return partials
+        dBC.copy_(parts.unflatten(2, (groups, shares)).sum(3))
+    return paths

@@ -6,9 +6,8 @@ from torch import Tensor
 
 from cqsa_kernels.blocks import offset
 from cqsa_kernels.dispatch import block_width, ceil_div
-from cqsa_kernels.ssd.tiles import load_state, store_state
-
-STATE_ELEMENTS = 4096
+from cqsa_kernels.ssd.configs import step_channels
+from cqsa_kernels.ssd.states import advance, load_state, store_state
 
 
 @triton.jit
@@ -35,9 +34,8 @@ def ssd_step(
     x = _load_vector(X, x_strides, batch, head, channels, DIM)
     b = _load_vector(B, b_strides, batch, head // GROUP, n, STATE)
     c = _load_vector(C, c_strides, batch, head // GROUP, n, STATE)
-    state = state * tl.exp(dt * tl.load(A + head).to(tl.float32)) + (dt * x)[:, None] * b[None, :]
+    state, y = advance(state, x, dt, tl.load(A + head).to(tl.float32), b, c)
     store_state(Final, sequence, channels, state, DIM, STATE)
-    y = tl.sum(state * c[None, :], 1)
     if D is not None:
         y += x * tl.load(D + head).to(tl.float32)
     tl.store(Y + sequence.to(tl.int64) * DIM + channels, y, channels < DIM)
@@ -48,7 +46,7 @@ def step(
 ) -> None:
     batch, _, heads, dim = x.shape
     groups, state = B.shape[2:]
-    channels = min(block_width(dim), STATE_ELEMENTS // block_width(state))
+    channels = step_channels(dim, state)
     ssd_step[(batch * heads * ceil_div(dim, channels),)](
         x, x.stride(), dt, dt.stride(), A, B, B.stride(), C, C.stride(), D, initial, final, y, heads, heads // groups,
         dim, state, block_width(state), channels,
