@@ -16,7 +16,7 @@ MODEL = os.environ.get("HF_CQSA_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M")
 
 
 def text_ids(device, tokens):
-    text = files("cqsa_conversion").joinpath("calibration.txt").read_text()
+    text = files("cqsa_conversion").joinpath("calibration.txt").read_text() * 3
     return AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[:, :tokens].to(device)
 
 
@@ -30,7 +30,7 @@ def assert_near(actual, expected):
 
 def test_cqs_tasks_match_eager(device, plans):
     # The kernel keeps no scores, so on a GPU only a budget below a head's softmax statistics cuts the sequence.
-    tokens, budget = (200, "900KiB") if device.type == "cpu" else (640, "7KiB")
+    tokens, budget = (200, "900KiB") if device.type == "cpu" else (1300, "15KiB")
     ours, eager = (load(MODEL, device, attn_implementation=name) for name in ("cqsa", "eager"))
     ours.config.cqsa_memory_budget = budget
     ids = text_ids(device, tokens)

@@ -1,41 +1,23 @@
 """Runs any mix of the teacher's layers and their replacements on the built-in calibration text."""
 
 from collections.abc import Collection
-from importlib.resources import files
 
-import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from cqsa_conversion import ConversionError
+from cqsa_conversion.sample import calibration_row
 from cqsa_conversion.source import Teacher
 from hf_cqsa import CQSAHybridConfig
 from hf_cqsa.compat import CACHE
 from hf_cqsa.hybrid.inputs import PACKING_KEYWORDS, prepare
 from hf_cqsa.hybrid.layer import CQSAHybridLayer
 
-# Positions jump this many times a row, so that a few hundred tokens hold look-ups over thousands of positions.
-JUMPS = 3
-REACH = 4096
-
-
-def calibration_rows(tokenizer: PreTrainedTokenizerBase, longest: int) -> tuple[Tensor, Tensor]:
-    """Token ids and positions, [rows, tokens]. Each row states facts early, and repeats them at its end."""
-    text = files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
-    rows = [tokenizer(paragraph).input_ids for paragraph in text.strip().split("\n\n")]
-    length = min(*map(len, rows), longest)
-    # The first token may be a special one, and the repeats are at the end.
-    ids = torch.tensor([row[:1] + row[len(row) - length + 1 :] for row in rows])
-    places = torch.arange(length)
-    jumps = places * (JUMPS + 1) // length
-    return ids, (places + jumps * ((min(REACH, longest) - length) // JUMPS)).expand_as(ids)
-
 
 class Probe:
     def __init__(self, teacher: Teacher, config: CQSAHybridConfig, replacements: list[CQSAHybridLayer]) -> None:
         self.model, self.replacements = teacher.model, replacements
-        rows = calibration_rows(teacher.tokenizer, config.max_position_embeddings)
-        ids, positions = (x.to(self.model.device) for x in rows)
+        row = calibration_row(teacher.tokenizer, config.max_position_embeddings)
+        ids, positions = (x.to(self.model.device) for x in row)
         embeds = self.model.model.embed_tokens(ids)
         self.rotation = self.model.model.rotary_emb(embeds, positions)
         self.piece = prepare(config, embeds, None, positions, None, False, dict.fromkeys(PACKING_KEYWORDS)).pieces[0]

@@ -32,8 +32,8 @@ def make_spans(bands: list[tuple[Tensor, Tensor]], batch: int, n_queries: int) -
 
 def document_bounds(ids: Tensor) -> tuple[Tensor, Tensor]:
     """For each token of [batch, tokens], where its run of equal ids starts and stops."""
-    runs = (ids != ids.roll(1, 1)).cumsum(1)
-    return torch.searchsorted(runs, runs), torch.searchsorted(runs, runs, right=True)
+    runs = torch.nn.functional.pad(ids[:, 1:] != ids[:, :-1], (1, 0)).cumsum(1, dtype=torch.int32)
+    return torch.searchsorted(runs, runs, out_int32=True), torch.searchsorted(runs, runs, right=True, out_int32=True)
 
 
 def tile_rule(rule: ScoreRule, blocks: BlockFunction | None, tile: Tile, device: torch.device) -> ScoreRule:

@@ -86,6 +86,7 @@ def _call_tensors(work: Workload) -> list[int]:
     """What lives through the whole pass."""
     sizes = [0 if work.lse_on_host else work.lse_bytes]
     sizes += [16] * 4 * work.dropout  # the seeds, and a tile's shifted copy
+    sizes += [4 * work.batch * work.bands * work.n_queries] * 6 * (not work.on_host)  # the spans, while they are built
     sizes += [work.sinks_numel * work.sum_bytes] * 2
     if work.backward and work.dtype.itemsize < work.sum_bytes and not work.on_host:
         sizes.append(work.bias_grad_numel * work.sum_bytes)

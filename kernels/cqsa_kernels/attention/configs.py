@@ -22,8 +22,6 @@ class Config(NamedTuple):
     columns: int
     warps: int
     stages: int
-    qreg: bool = False
-    maxnreg: int | None = None
 
 
 class Configs(NamedTuple):

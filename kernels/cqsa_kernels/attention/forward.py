@@ -46,7 +46,7 @@ def attention_forward(
     rule: tl.tuple, allowed: tl.tuple, additive: tl.tuple, batches: int, heads: int, n_queries: int, n_keys: int,
     lower: int, upper: int, section: int, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_VALUE: tl.constexpr, BANDS: tl.constexpr, RAW: tl.constexpr, SKIP: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, RESUME: tl.constexpr, QREG: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PACK: tl.constexpr, RESUME: tl.constexpr,
 ) -> None:  # fmt: skip
     # A row is one query of one of the PACK heads. Late rows see most under a causal mask, so they start first.
     row_blocks = tl.cdiv(n_queries * PACK, ROWS)
@@ -62,8 +62,6 @@ def attention_forward(
     valid = queries < n_queries
 
     q = load_rows(token_pointers(Q, q_strides, batch, head, queries), valid, q_strides[3], DIM, BLOCK_DIM)
-    if QREG:
-        q = tl.where(n_keys > 0, q, -q)
     Out = token_pointers(Out, out_strides, batch * splits + split, head, queries)
     Lse += offset((lse_batch, lse_head), batch * splits + split, head) + queries
     if RESUME:
@@ -112,7 +110,7 @@ def attention_forward(
 
     total = tl.where(total == 0, 1.0, total)
     store_rows(Out, valid, out_strides[3], acc / total[:, None], VALUE_DIM, ADD=False)
-    tl.store(Lse, (peak / LOG2_E if RAW else peak) + tl.log(total), valid)
+    tl.store(Lse, peak * (1 / LOG2_E if RAW else 1.0) + tl.log(total), valid)
 
 
 def forward(
@@ -138,7 +136,7 @@ def forward(
             q, q.stride(), *sources,
             parts, parts.stride(), part_lses, *part_lses.stride()[:2], rule.spans, splits, **arguments,
             ROWS=rows, COLUMNS=config.columns, PACK=pack, RESUME=resume and splits == 1,
-            QREG=config.qreg, maxnreg=config.maxnreg, num_warps=config.warps, num_stages=config.stages,
+            num_warps=config.warps, num_stages=config.stages,
         )  # fmt: skip
     if splits > 1:
         merge(parts.view(batch, splits, *out.shape[1:]), part_lses.view(batch, splits, heads, -1), out, lse, resume)

@@ -10,7 +10,7 @@ from cqsa_kernels.dispatch import block_width, ceil_div, hardware
 from cqsa_kernels.mixer.conv import row_alignment
 from cqsa_kernels.mixer.parameters import Shape
 
-BLOCK_ELEMENTS = 2048
+BLOCK_ELEMENTS = 1024
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from cqsa_kernels.dispatch import block_width, ceil_div, hardware
 # A segment shorter than this saves less than its extra pass and launch cost.
 MIN_SEGMENT_TOKENS = 1024
 MAX_SEGMENTS = 64
-STEP_ELEMENTS = 4096
+STEP_ELEMENTS = 2048
 
 
 class Launch(NamedTuple):
@@ -21,6 +21,7 @@ class Config(NamedTuple):
     chunk: int  # tokens
     channels: int  # of a head, in one program; wider heads are independent slices
     outputs: Launch  # the sweep that gives y
+    crowded_outputs: Launch  # the same with more programs than processors, when two should share one
     states: Launch  # the sweeps that give only states
     state_gradients: Launch
     token_gradients: Launch
@@ -30,16 +31,16 @@ class Config(NamedTuple):
 
 # Both tables are keyed by the bytes in a token's B, rounded up to a block.
 HOPPER = {
-    128: Config(64, 64, Launch(4, 3), Launch(4, 4), Launch(4, 3), Launch(4, 2)),
-    256: Config(64, 64, Launch(4, 3), Launch(4, 4), Launch(4, 2), Launch(4, 2)),
-    512: Config(64, 64, Launch(8, 2), Launch(8, 2), Launch(8, 2), Launch(8, 2)),
+    128: Config(64, 64, Launch(4, 3), Launch(4, 3), Launch(4, 4), Launch(4, 3), Launch(4, 3)),
+    256: Config(64, 64, Launch(4, 3), Launch(4, 2), Launch(4, 4), Launch(4, 2), Launch(4, 3)),
+    512: Config(64, 64, *[Launch(8, 2)] * 5),
 }
 # Under 99 KiB of shared memory.
 COMPACT = {
-    128: Config(32, 64, *[Launch(4, 2)] * 4),
-    256: Config(32, 32, *[Launch(4, 2)] * 4),
-    512: Config(32, 32, *[Launch(4, 1)] * 4),
-    1024: Config(16, 16, *[Launch(4, 1)] * 4),
+    128: Config(32, 64, *[Launch(4, 2)] * 5),
+    256: Config(32, 32, *[Launch(4, 2)] * 5),
+    512: Config(32, 32, *[Launch(4, 1)] * 5),
+    1024: Config(16, 16, *[Launch(4, 1)] * 5),
 }
 
 

@@ -15,13 +15,14 @@ ELAPSED = tl.constexpr(0)  # the sum of a from the chunk's start to the token, i
 STEP = tl.constexpr(1)  # dt
 ENTERING = tl.constexpr(2)  # the decay of the chunk's initial state up to the token
 LEAVING = tl.constexpr(3)  # the decay from the token to the chunk's end
-FACTORS = tl.constexpr(4)
+WRITING = tl.constexpr(4)  # LEAVING * STEP
+FACTORS = tl.constexpr(5)
 # `paths` is fp32 [batch, heads, slices, chunks, chunk, PATHS]: how much the loss depends on each path through a chunk,
 # summed by token. Those that start at the token leave out its dt.
 CARRIED = tl.constexpr(0)  # from the initial state to the token's output
 PASSING = tl.constexpr(1)  # from the initial to the final state, without the decay; only its sum counts
 SENT = tl.constexpr(2)  # from the token to later outputs
-WRITTEN = tl.constexpr(3)  # from the token to the final state
+WRITTEN = tl.constexpr(3)  # from the token to the final state, without the decay
 SKIP = tl.constexpr(4)  # from the token to its own output through D, without D
 OWN = tl.constexpr(5)  # the same through the state
 RECEIVED = tl.constexpr(6)  # from earlier tokens to the token's output
@@ -102,6 +103,7 @@ def ssd_decay(
     tl.store(Factors + STEP * CHUNK, dt, head < heads)
     tl.store(Factors + ENTERING * CHUNK, entering, head < heads)
     tl.store(Factors + LEAVING * CHUNK, leaving, head < heads)
+    tl.store(Factors + WRITING * CHUNK, leaving * dt, head < heads)
 
 
 @triton.jit
@@ -137,6 +139,7 @@ def ssd_decay_backward(
     sent, written, own, skip = _pick(paths, SENT), _pick(paths, WRITTEN), _pick(paths, OWN), _pick(paths, SKIP)
     dt, a, slope = _load_rates(Dt, (dt_batch, dt_token, dt_head), A, Bias, Real, batch, head, tokens, heads, length)
     Factors += ((batch * heads + head) * chunks + chunk) * FACTORS * CHUNK
+    written *= tl.load(Factors + LEAVING * CHUNK + t, head < heads, other=0.0)
     passing *= tl.load(Factors + ENTERING * CHUNK + CHUNK - 1, head < heads, other=0.0)
     # A token's decay scales the paths that start before it and end at or after it. Paths that span no decay are
     # left out, not cancelled: A would magnify the rounding.

@@ -12,7 +12,7 @@ from cqsa_kernels.blocks import dot, load_tokens, store_rows, store_tokens, toke
 from cqsa_kernels.dispatch import ceil_div, hardware
 from cqsa_kernels.ssd import decay
 from cqsa_kernels.ssd.configs import Config
-from cqsa_kernels.ssd.decay import ENTERING, FACTORS, LEAVING, PATHS, STEP, pair_decay
+from cqsa_kernels.ssd.decay import ENTERING, FACTORS, PATHS, STEP, WRITING, pair_decay
 
 MIN_SLICES_A_PROGRAM = 4
 
@@ -90,7 +90,7 @@ def ssd_token_gradients(
         tokens = (batch, sequence % HEADS, first, column)
         Chunk = Factors + (tl.cast(sequence, tl.int64) * chunks + chunk) * (FACTORS * CHUNK)
         Token = Paths + (tl.cast(item, tl.int64) * chunks + chunk) * (PATHS * CHUNK) + t * PATHS
-        dt, leaving = tl.load(Chunk + STEP * CHUNK + t), tl.load(Chunk + LEAVING * CHUNK + t)
+        dt, writing = tl.load(Chunk + STEP * CHUNK + t), tl.load(Chunk + WRITING * CHUNK + t)
         x = load_tokens(X, x_strides, tokens, length, DIM, CHUNK, CHANNELS)
         dy = load_tokens(DY, dy_strides, tokens, length, DIM, CHUNK, CHANNELS)
         dstate = load_tokens(DStates, dstate_strides, (sequence, chunk, column, 0), DIM, STATE, CHANNELS, BLOCK_STATE)
@@ -103,16 +103,14 @@ def ssd_token_gradients(
         pairs = tl.where(same, 0.0, pairs * overlap)
         sent = tl.sum(pairs, 1)
         tl.store(Token + decay.RECEIVED, tl.sum(pairs * dt[:, None], 0))
-        mixing = decays * overlap * dt[:, None]
-        if D is not None:
-            mixing += tl.where(same, tl.load(D + sequence % HEADS).to(tl.float32), 0.0)
-        mixing = mixing.to(dy.dtype)
+        mixing = (decays * overlap * dt[:, None]).to(dy.dtype)
         # 2. From a token to the state after the chunk.
         to_state = dot(b, dstate.T)
-        _store_pair(Token + decay.SENT, sent, tl.sum(to_state * x, 1) * leaving)
-        dx = dot(mixing, dy, to_state * (leaving * dt)[:, None])
+        _store_pair(Token + decay.SENT, sent, tl.sum(to_state * x, 1))
+        dx = dot(mixing, dy, to_state * writing[:, None])
+        dx += dy * (0.0 if D is None else tl.load(D + sequence % HEADS).to(tl.float32))
         store_tokens(DX, dx_strides, tokens, length, DIM, dx.to(x.dtype))
-        db = dot((x * (leaving * dt)[:, None]).to(x.dtype), dstate, db)
+        db = dot((x * writing[:, None]).to(x.dtype), dstate, db)
 
     d_overlap = d_overlap.to(b.dtype)
     c = load_tokens(C, c_strides, (batch, group, first, 0), length, STATE, CHUNK, BLOCK_STATE)

@@ -27,7 +27,7 @@ def forward(
     config = configs.choose(x, B)
     factors, documents = decay_factors(rates, seq_idx, config.chunk)
     x, B, C, y = (each.transpose(1, 2) for each in (x, B, C, y))
-    sweep(x, B, factors, config, initial, final, y=y, C=C, D=D, documents=documents)
+    sweep(x, B, C, initial, factors, config, y=y, final=final, D=D, documents=documents)
 
 
 def backward(
@@ -49,7 +49,6 @@ def backward(
     x, B, C, dy, dx, dBC = (each.transpose(-3, -2) for each in (x, B, C, dy, dx, dBC))
     # The states can be larger than x, so they are computed again rather than kept from the forward pass.
     states, dstates = x.new_empty(2, x.shape[0] * x.shape[1], factors.shape[2], *dinitial.shape[2:])
-    sweep(x, B, factors, config, initial, None, states=states)
-    sweep(dy, C, factors, config, dfinal, dinitial, states=dstates, reverse=True)
+    sweep(x, B, C, initial, factors, config, dy=dy, dfinal=dfinal, states=states, dstates=dstates, dinitial=dinitial)
     paths = chunk_gradients(x, B, C, D, dy, factors, documents, states, dstates, dx, dBC, config)
     return decay_gradients(rates, factors, paths, ddt)

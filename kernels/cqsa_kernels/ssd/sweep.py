@@ -9,29 +9,30 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import dot, load_tokens, store_tokens, token_source
-from cqsa_kernels.dispatch import ceil_div
-from cqsa_kernels.ssd.configs import Config, segment_chunks
-from cqsa_kernels.ssd.decay import ENTERING, FACTORS, LEAVING, STEP, pair_decay
+from cqsa_kernels.dispatch import ceil_div, hardware
+from cqsa_kernels.ssd.configs import Config, Launch, segment_chunks
+from cqsa_kernels.ssd.decay import ENTERING, FACTORS, STEP, WRITING, pair_decay
 from cqsa_kernels.ssd.states import load_state, store_state
 
 
-@triton.jit(do_not_specialize=["length", "chunks", "span", "segments"])
-def ssd_sweep(
-    X: tl.tensor, x_strides: tl.tuple, B: tl.tensor, b_strides: tl.tuple, C: tl.tensor, c_strides: tl.tuple,
-    Y: tl.tensor, y_strides: tl.tuple, States: tl.tensor, state_strides: tl.tuple, D: tl.tensor, Documents: tl.tensor,
-    Initial: tl.tensor, Final: tl.tensor, Factors: tl.tensor, Summaries: tl.tensor, SummaryDecays: tl.tensor,
-    length: int, chunks: int, span: int, segments: int, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+@triton.jit
+def _walk(
+    program: tl.tensor, X: tl.tensor, x_strides: tl.tuple, B: tl.tensor, b_strides: tl.tuple, States: tl.tensor,
+    state_strides: tl.tuple, Initial: tl.tensor, Final: tl.tensor, C: tl.tensor, c_strides: tl.tuple, Y: tl.tensor,
+    y_strides: tl.tuple, D: tl.tensor, Documents: tl.tensor, Factors: tl.tensor, Summaries: tl.tensor,
+    SummaryDecays: tl.tensor, sizes: tl.tuple, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     STATE: tl.constexpr, BLOCK_STATE: tl.constexpr, CHANNELS: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
-    REVERSE: tl.constexpr, SUMMARISE: tl.constexpr,
+    SUMMARISE: tl.constexpr, REVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
+    length, chunks, span, segments = sizes
     slices: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
-    program = tl.program_id(0)
     column, head = program % slices * CHANNELS, program // slices % HEADS
     # The last segment's summary is of use to no one.
     launched = segments - 1 if SUMMARISE else segments
     segment, batch = program // slices // HEADS % launched, program // slices // HEADS // launched
     sequence = batch * HEADS + head
     t, channels = tl.arange(0, CHUNK), column + tl.arange(0, CHANNELS)
+    summary = (2 * sequence + REVERSE) * segments + segment
     Factors += sequence.to(tl.int64) * chunks * (FACTORS * CHUNK)
     if Documents is not None:
         Documents += batch.to(tl.int64) * chunks * CHUNK
@@ -42,7 +43,7 @@ def ssd_sweep(
     if not SUMMARISE:
         if Initial is not None:
             state = load_state(Initial, sequence, channels, DIM, STATE, BLOCK_STATE)
-        for earlier in range(sequence * segments, sequence * segments + segment):
+        for earlier in range(summary - segment, summary):
             state *= tl.load(SummaryDecays + earlier)
             state += load_state(Summaries, earlier, channels, DIM, STATE, BLOCK_STATE)
     segment_decay = 1.0
@@ -51,63 +52,94 @@ def ssd_sweep(
         first, Chunk = chunk * CHUNK, Factors + chunk.to(tl.int64) * (FACTORS * CHUNK)
         x = load_tokens(X, x_strides, (batch, head, first, column), length, DIM, CHUNK, CHANNELS).T  # [channels, s]
         b = load_tokens(B, b_strides, (batch, head // GROUP, first, 0), length, STATE, CHUNK, BLOCK_STATE)
-        entering, dt = tl.load(Chunk + ENTERING * CHUNK + t), tl.load(Chunk + STEP * CHUNK + t)
         if States is not None:
             store_tokens(States, state_strides, (sequence, chunk, column, 0), DIM, STATE, state.to(x.dtype))
         if Y is not None:
             # y is built as [channels, t], so that the state enters its product straight from registers.
             c = load_tokens(C, c_strides, (batch, head // GROUP, first, 0), length, STATE, CHUNK, BLOCK_STATE).T
+            entering, dt = tl.load(Chunk + ENTERING * CHUNK + t), tl.load(Chunk + STEP * CHUNK + t)
             mixing = dot(b, c) * (pair_decay(Chunk, Documents, first, CHUNK) * dt[:, None])
             if D is not None:
                 mixing += tl.where(t[:, None] == t[None, :], skip, 0.0)
             mixing = mixing.to(x.dtype)
             y = dot(x, mixing, dot(state.to(c.dtype), c) * entering[None, :])
             store_tokens(Y, y_strides, (batch, head, first, column), length, DIM, y.to(x.dtype).T)
-        weights = entering if REVERSE else tl.load(Chunk + LEAVING * CHUNK + t) * dt
+        weights = tl.load(Chunk + (ENTERING if REVERSE else WRITING) * CHUNK + t)
         chunk_decay = tl.load(Chunk + ENTERING * CHUNK + CHUNK - 1)
         state = dot((x * weights[None, :]).to(b.dtype), b, state * chunk_decay)
         segment_decay *= chunk_decay
 
     if SUMMARISE:
-        store_state(Summaries, sequence * segments + segment, channels, state, DIM, STATE)
-        tl.store(SummaryDecays + sequence * segments + segment, segment_decay)
+        store_state(Summaries, summary, channels, state, DIM, STATE)
+        tl.store(SummaryDecays + summary, segment_decay)
     elif Final is not None and segment == segments - 1:
         store_state(Final, sequence, channels, state, DIM, STATE)
 
 
-def sweep(
-    x: Tensor, B: Tensor, factors: Tensor, config: Config, initial: Tensor | None, final: Tensor | None, *,
-    states: Tensor | None = None, reverse: bool = False, y: Tensor | None = None, C: Tensor | None = None,
-    D: Tensor | None = None, documents: Tensor | None = None,
+@triton.jit(do_not_specialize=["length", "chunks", "span", "segments"])
+def ssd_sweep(
+    X: tl.tensor, x_strides: tl.tuple, B: tl.tensor, b_strides: tl.tuple, C: tl.tensor, c_strides: tl.tuple,
+    Y: tl.tensor, y_strides: tl.tuple, Initial: tl.tensor, Final: tl.tensor, D: tl.tensor, Documents: tl.tensor,
+    States: tl.tensor, state_strides: tl.tuple, DY: tl.tensor, dy_strides: tl.tuple, DStates: tl.tensor,
+    dstate_strides: tl.tuple, DFinal: tl.tensor, DInitial: tl.tensor, Factors: tl.tensor, Summaries: tl.tensor,
+    SummaryDecays: tl.tensor, length: int, chunks: int, span: int, segments: int, HEADS: tl.constexpr,
+    GROUP: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr, BLOCK_STATE: tl.constexpr, CHANNELS: tl.constexpr,
+    CHUNK: tl.constexpr, STAGES: tl.constexpr, SUMMARISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fill whichever of `final`, `states` [batch * heads, chunks, head_dim, state] and `y` are given."""
+    sizes = (length, chunks, span, segments)
+    # For a backward pass both directions share the launch, so that each hides the other's latency.
+    if DY is None or tl.program_id(1) == 0:
+        _walk(
+            tl.program_id(0), X, x_strides, B, b_strides, States, state_strides, Initial, Final, C, c_strides, Y,
+            y_strides, D, Documents, Factors, Summaries, SummaryDecays, sizes, HEADS, GROUP, DIM, STATE, BLOCK_STATE,
+            CHANNELS, CHUNK, STAGES, SUMMARISE, REVERSE=0,
+        )  # fmt: skip
+    else:
+        _walk(
+            tl.program_id(0), DY, dy_strides, C, c_strides, DStates, dstate_strides, DFinal, DInitial, None, None,
+            None, None, None, None, Factors, Summaries, SummaryDecays, sizes, HEADS, GROUP, DIM, STATE, BLOCK_STATE,
+            CHANNELS, CHUNK, STAGES, SUMMARISE, REVERSE=1,
+        )  # fmt: skip
+
+
+def sweep(
+    x: Tensor, B: Tensor, C: Tensor, initial: Tensor | None, factors: Tensor, config: Config, *,
+    y: Tensor | None = None, final: Tensor | None = None, D: Tensor | None = None, documents: Tensor | None = None,
+    dy: Tensor | None = None, dfinal: Tensor | None = None, states: Tensor | None = None, dstates: Tensor | None = None,
+    dinitial: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Fill `y` and `final`; or, given `dy` and `dfinal`, fill `states`, `dstates` and `dinitial`.
+
+    The first two are [batch * heads, chunks, head_dim, state].
+    """
     batch, heads, length, dim = x.shape
-    chunks, state = factors.shape[2], B.shape[3]
+    chunks, state, directions = factors.shape[2], B.shape[3], 1 if dy is None else 2
     programs = batch * heads * ceil_div(dim, config.channels)
-    span = segment_chunks(x.device, programs, chunks, config.chunk)
+    span = segment_chunks(x.device, programs * directions, chunks, config.chunk)
     segments = ceil_div(chunks, span)
     # Where heads are few, segments run side by side: each first sums up what it does to a zero state.
     summaries = summary_decays = factors
     if segments > 1:
-        summaries = factors.new_empty(batch, heads, segments, dim, state)
-        summary_decays = factors.new_empty(batch, heads, segments)
+        summaries = factors.new_empty(batch, heads, 2, segments, dim, state)
+        summary_decays = factors.new_empty(batch, heads, 2, segments)
 
-    def source(tensor: Tensor | None, tokens: int, columns: int) -> tuple:
+    def source(tensor: Tensor | None, tokens: int = config.chunk, columns: int = config.channels) -> tuple:
         return (None, None) if tensor is None else token_source(tensor, tokens, columns, config.descriptors)
 
-    inputs = (*source(x, config.chunk, config.channels), *source(B, config.chunk, config.state))
+    inputs, dy_source = (*source(x), *source(B, columns=config.state), *source(C, columns=config.state)), source(dy)
 
-    def launch(count: int, *tensors: object, summarise: bool) -> None:
-        warps, stages = config.states if y is None or summarise else config.outputs
-        ssd_sweep[(programs * count,)](
+    def launch(count: int, how: Launch, *tensors: object, summarise: bool) -> None:
+        ssd_sweep[(programs * count, directions)](
             *inputs, *tensors, factors, summaries, summary_decays, length, chunks, span, segments, heads,
-            heads // B.shape[1], dim, state, config.state, config.channels, config.chunk, stages, reverse, summarise,
-            num_warps=warps, num_stages=stages,
+            heads // B.shape[1], dim, state, config.state, config.channels, config.chunk, how.stages, summarise,
+            num_warps=how.warps, num_stages=how.stages,
         )  # fmt: skip
 
     if segments > 1:
-        launch(segments - 1, *[None] * 10, summarise=True)
+        launch(segments - 1, config.states, *[None] * 8, *dy_source, *[None] * 4, summarise=True)
+    crowded = programs * segments > hardware(x.device).processors
+    how = config.states if y is None else config.crowded_outputs if crowded else config.outputs
     launch(
-        segments, *source(C, config.chunk, config.state), *source(y, config.chunk, config.channels),
-        *source(states, config.channels, config.state), D, documents, initial, final, summarise=False,
+        segments, how, *source(y), initial, final, D, documents, *source(states, config.channels, config.state),
+        *dy_source, *source(dstates, config.channels, config.state), dfinal, dinitial, summarise=False,
     )  # fmt: skip
