@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 PROSE_TOKENS = 640
 LOCKS = ("harbour gate", "north locker", "blue safe", "garden shed")
 QUOTES, QUOTE_TOKENS = 20, 10
-# Positions jump within the prose, so that a thousand tokens hold look-ups over REACH positions at a quarter of the cost.
+# Positions jump within the prose, so that a thousand tokens hold look-ups over REACH positions.
 REACH, JUMPS = 4096, 8
 # The end of the prose runs on into the look-ups without a jump, so that their windows are ordinary ones.
 UNBROKEN_TOKENS = 70

@@ -8,7 +8,7 @@ import hf_cqsa
 from attention_cases import OPTIONS, case, documents, qkv
 from cqsa_kernels.attention import KERNEL, TWIN, configs, tile_ops
 from cqsa_kernels.dispatch import INTERPRETED
-from oracles import assert_accurate, assert_matches, differentiate, naive_attention
+from oracles import OUTPUT_FACTOR, assert_accurate, assert_matches, differentiate, naive_attention
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -147,6 +147,17 @@ def test_huge_scores_and_minimum_masks(pins, device):
         for actual, expected in zip((out, *gradients.values()), (exact, *exact_gradients.values()), strict=True):
             # Scores reach 2^10, where fp32 holds a log-sum-exp, and so a weight, to 2^-13.
             assert (actual - expected).norm() < 2**-13 * expected.norm()
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("lead", [8, 30, 40, 500])
+def test_a_late_key_that_outscores_all_before(lead, device, dtype):
+    inputs = qkv(device, dtype, 1, 2, 1, 130, 700, dim=16)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 4, 0
+    inputs["k"][:, :, 400:403, 0] = lead
+    out = attention_on(device)(**inputs)
+    exact = naive_attention(**{name: x.double() for name, x in inputs.items()})
+    assert_accurate(out, naive_attention(**inputs), exact, dtype, OUTPUT_FACTOR)
 
 
 @pytest.mark.kernel

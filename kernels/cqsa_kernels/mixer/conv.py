@@ -20,7 +20,7 @@ SHORT_RUN, LONG_RUN = 16, 128
 
 @triton.jit
 def load_taps(Weight: tl.tensor, channels: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
-    taps = ()
+    taps: tl.tuple = ()
     for tap in tl.static_range(WIDTH):
         taps += (tl.load(Weight + channels * WIDTH + tap, valid, other=0.0).to(tl.float32),)
     return taps
@@ -41,7 +41,7 @@ def _start(
     blocks, runs = tl.cdiv(n_channels, CHANNELS), tl.cdiv(length, run)
     channels = tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS)
     first, batch = tl.program_id(0) // blocks % runs * run, (tl.program_id(0) // blocks // runs).to(tl.int64)
-    earlier = ()
+    earlier: tl.tuple = ()
     for back in tl.static_range(WIDTH - 1):
         token = first + back + 1 - WIDTH
         x = tl.load(X + (batch * length + token) * x_row + channels, _when(token >= 0, channels, n_channels), other=0.0)
@@ -68,7 +68,7 @@ def _fetch(
 @triton.jit
 def _reaches(Documents: tl.tensor, batch: tl.tensor, token: tl.tensor, length: int, WIDTH: tl.constexpr) -> tl.tuple:
     """For each tap, whether its input lies in the token's own document."""
-    reaches = ()
+    reaches: tl.tuple = ()
     for tap in tl.static_range(WIDTH):
         same = True
         if Documents is not None:
@@ -130,7 +130,9 @@ def conv_backward(
         dtotal = dout * sigmoid * (1 + total * (1 - sigmoid))
         own = tl.where(token < stop, dtotal, 0.0)
         dbias += own
-        dinputs, summed, waiting = (), (), pending + (zero,)
+        waiting = pending + (zero,)
+        dinputs: tl.tuple = ()
+        summed: tl.tuple = ()
         for tap in tl.static_range(WIDTH):
             dinputs += (waiting[tap] + taps[tap] * tl.where(reaches[tap], dtotal, 0.0),)
             summed += (dtaps[tap] + own * tl.where(reaches[tap], inputs[tap], 0.0),)

@@ -80,7 +80,7 @@ def decode_finish(
         if Real is not None:
             moves = channels < tl.where(tl.load(Real + batch) != 0, N_CHANNELS, 0)
         Rows = History + batch * (WIDTH - 1) * N_CHANNELS + channels
-        later = ()
+        later: tl.tuple = ()
         for row in tl.static_range(1, WIDTH - 1):
             later += (tl.load(Rows + row * N_CHANNELS, moves),)
         later += (tl.load(Projected + batch * (INNER + N_CHANNELS + HEADS) + INNER + channels, moves),)

@@ -17,38 +17,42 @@ class Launch(NamedTuple):
     stages: int
 
 
-class Config(NamedTuple):
-    chunk: int  # tokens
-    channels: int  # of a head, in one program; wider heads are independent slices
+class Launches(NamedTuple):
     outputs: Launch  # the sweep that gives y
     crowded_outputs: Launch  # the same with more programs than processors, when two should share one
     states: Launch  # the sweeps that give only states
     state_gradients: Launch
     token_gradients: Launch
-    state: int = 0  # the state size, rounded up to a block
-    descriptors: bool = False
 
 
-# Both tables are keyed by the bytes in a token's B, rounded up to a block.
+class Config(NamedTuple):
+    chunk: int  # tokens
+    channels: int  # of a head, in one program; wider heads are independent slices
+    state: int  # the state size, rounded up to a block
+    descriptors: bool
+    launches: Launches
+
+
+# Both tables give the chunk, the channels and the launches, by the bytes in a token's block of B.
 HOPPER = {
-    128: Config(64, 64, Launch(4, 3), Launch(4, 3), Launch(4, 4), Launch(4, 3), Launch(4, 3)),
-    256: Config(64, 64, Launch(4, 3), Launch(4, 2), Launch(4, 4), Launch(4, 2), Launch(4, 3)),
-    512: Config(64, 64, *[Launch(8, 2)] * 5),
+    128: (64, 64, Launches(Launch(4, 3), Launch(4, 3), Launch(4, 4), Launch(4, 3), Launch(4, 3))),
+    256: (64, 64, Launches(Launch(4, 3), Launch(4, 2), Launch(4, 4), Launch(4, 2), Launch(4, 3))),
+    512: (64, 64, Launches(*[Launch(8, 2)] * 5)),
 }
 # Under 99 KiB of shared memory.
 COMPACT = {
-    128: Config(32, 64, *[Launch(4, 2)] * 5),
-    256: Config(32, 32, *[Launch(4, 2)] * 5),
-    512: Config(32, 32, *[Launch(4, 1)] * 5),
-    1024: Config(16, 16, *[Launch(4, 1)] * 5),
+    128: (32, 64, Launches(*[Launch(4, 2)] * 5)),
+    256: (32, 32, Launches(*[Launch(4, 2)] * 5)),
+    512: (32, 32, Launches(*[Launch(4, 1)] * 5)),
+    1024: (16, 16, Launches(*[Launch(4, 1)] * 5)),
 }
 
 
 def choose(x: torch.Tensor, B: torch.Tensor) -> Config:
     state = block_width(B.shape[3])
     roomy = x.element_size() == 2 and hardware(x.device).is_hopper
-    config = (HOPPER if roomy else COMPACT)[max(128, state * x.element_size())]
-    return config._replace(channels=min(config.channels, block_width(x.shape[3])), state=state, descriptors=roomy)
+    chunk, channels, launches = (HOPPER if roomy else COMPACT)[max(128, state * x.element_size())]
+    return Config(chunk, min(channels, block_width(x.shape[3])), state, roomy, launches)
 
 
 def step_channels(head_dim: int, state: int) -> int:

@@ -136,13 +136,13 @@ def chunk_gradients(
     states_, dstates_ = (
         token_source(each, config.channels, config.state, config.descriptors) for each in (states, dstates)
     )
-    shared = (factors, paths, length, chunks, shares, heads, heads // groups, dim, state, config.state)
-    shared += (config.channels, slices, config.chunk)
-    warps, stages = config.state_gradients
+    sizes = (heads, heads // groups, dim, state, config.state, config.channels, slices, config.chunk)
+    shared = (factors, paths, length, chunks, shares, *sizes)
+    warps, stages = config.launches.state_gradients
     ssd_state_gradients[(programs * shares,)](
         *dy_, *states_, *dstates_, C, C.stride(), dC, dC.stride(), *shared, stages, num_warps=warps, num_stages=stages
     )
-    warps, stages = config.token_gradients
+    warps, stages = config.launches.token_gradients
     ssd_token_gradients[(programs * shares,)](
         *x_, *dy_, *dx_, *dstates_, B, B.stride(), C, C.stride(), dB, dC, dC.stride(), D, documents, *shared, stages,
         num_warps=warps, num_stages=stages,

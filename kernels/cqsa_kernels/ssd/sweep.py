@@ -135,10 +135,11 @@ def sweep(
             num_warps=how.warps, num_stages=how.stages,
         )  # fmt: skip
 
+    launches = config.launches
     if segments > 1:
-        launch(segments - 1, config.states, *[None] * 8, *dy_source, *[None] * 4, summarise=True)
+        launch(segments - 1, launches.states, *[None] * 8, *dy_source, *[None] * 4, summarise=True)
     crowded = programs * segments > hardware(x.device).processors
-    how = config.states if y is None else config.crowded_outputs if crowded else config.outputs
+    how = launches.states if y is None else launches.crowded_outputs if crowded else launches.outputs
     launch(
         segments, how, *source(y), initial, final, D, documents, *source(states, config.channels, config.state),
         *dy_source, *source(dstates, config.channels, config.state), dfinal, dinitial, summarise=False,
