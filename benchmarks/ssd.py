@@ -136,11 +136,17 @@ def first_call():
             environment = os.environ | {"FIRST_CALL": "1", "TRITON_CACHE_DIR": empty}
             subprocess.run([sys.executable, __file__, "first_call"], env=environment, check=True)
         return
-    times = []
-    for length in (2**15, 1234, 50_001):
-        inputs = [x.detach().requires_grad_() for x in scan_inputs(LARGE, 1, length)]
-        times.append(seconds(with_backward(ours, inputs, random(*inputs[0].shape))))
-    report("first forward and backward, seconds", "15, then no compilation", first=times[0], new_lengths=max(times[1:]))
+    for shape in (LARGE, SMALL):
+        times = []
+        for length in (256, 2**15, 1234, 4096, 50_001):
+            inputs = [x.detach().requires_grad_() for x in scan_inputs(shape, 1, length)]
+            times.append(seconds(with_backward(ours, inputs, random(*inputs[0].shape))))
+        report(
+            f"{tuple(shape[:4])}, first forward and backward, seconds",
+            "15, then no compilation",
+            first=times[0],
+            new_lengths=max(times[1:]),
+        )
 
 
 if __name__ == "__main__":

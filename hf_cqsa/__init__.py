@@ -12,7 +12,7 @@ from transformers import (
 
 from cqsa_kernels.ssd import ssd
 from hf_cqsa.attention.api import attention, plan
-from hf_cqsa.attention.interface import cqsa_attention
+from hf_cqsa.attention.interface import cqsa_attention, set_memory_budget
 from hf_cqsa.attention.lazy_mask import describe_mask
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.model import CQSAHybridForCausalLM, CQSAHybridForSequenceClassification, CQSAHybridModel
@@ -24,6 +24,7 @@ __all__ = [
     "CQSAHybridModel",
     "attention",
     "plan",
+    "set_memory_budget",
     "ssd",
 ]
 

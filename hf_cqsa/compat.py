@@ -1,6 +1,7 @@
 """What differs between the supported releases of Transformers."""
 
 import dataclasses
+from typing import Any
 
 from transformers.cache_utils import Cache
 from transformers.modeling_outputs import CausalLMOutputWithPast
@@ -8,6 +9,13 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 # Later releases call the cache argument and output field `cache`.
 CACHE_NAMES = ["cache", "past_key_values"]
 CACHE = next(field.name for field in dataclasses.fields(CausalLMOutputWithPast) if field.name in CACHE_NAMES)
+
+
+def cached_tokens(cache: Cache | None, has_attention: bool) -> Any:
+    """A cache's length, padding included, as an int or a tensor; None if this release cannot tell."""
+    if cache is None:
+        return 0
+    return cache.get_seq_length() if has_attention or hasattr(cache.layers[0], "get_seq_length") else None
 
 
 def rollback_depth(cache: Cache | None, layer: int) -> int:

@@ -43,7 +43,9 @@ def calibrate(probe: Probe, layer: int) -> None:
 
     heads = _head_outputs(mixer, normed, probe.piece)
     scales = torch.linalg.pinv(heads @ heads.T, hermitian=True) @ (heads @ missing)
-    floor = FLOOR * missing.norm() / heads.norm(dim=1).clamp(min=1e-30)
+    # A pruned head has no output of its own to measure by.
+    sizes = heads.norm(dim=1)
+    floor = FLOOR * missing.norm() / sizes.maximum(sizes.mean()).clamp(min=1e-30)
     scales = scales.clamp(min=0) * (1 if student.self_attn is None else TRUST_BESIDE_WINDOW) + floor
     mixer.norm.weight.copy_(scales.repeat_interleave(len(mixer.norm.weight) // mixer.shape.heads))
 

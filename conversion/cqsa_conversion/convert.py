@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.calibration import calibrate
@@ -61,6 +62,8 @@ def convert(
         kept = sorted(set(attention_layers))
         divergence = probe.divergence(probe.states(kept, probe.teacher_states[:1]))
         _assemble(teacher, probe, hybrid_config(teacher.model.config, kept, window)).save_pretrained(folder)
+        # As it is: `save_pretrained` can refuse settings that the source loads and runs with.
+        teacher.model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
         teacher.tokenizer.save_pretrained(folder)
     return Report(kept, layers, divergence)
 
@@ -93,5 +96,6 @@ def _assemble(teacher: Teacher, probe: Probe, config: CQSAHybridConfig) -> CQSAH
     fitted = torch.nn.ModuleList(probe.replacements).state_dict(prefix="model.layers.")
     weights |= {name: fitted[name] for name in weights if ".mamba." in name}
     model = CQSAHybridForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=teacher.stored_dtype)
-    model.generation_config = teacher.model.generation_config
+    if broken := [name for name, weight in model.state_dict().items() if not weight.isfinite().all()]:
+        raise ConversionError(f"These tensors are not finite in {teacher.stored_dtype}: {broken}. Check the source.")
     return model

@@ -23,7 +23,7 @@ def recall(
     filler: list[int],
     tokens: int,
     trials: int,
-    seed: int = 0,
+    seed: int = 1,
 ) -> int:
     """In how many trials greedy decoding gives back a five-digit code, planted at evenly spread depths in `filler`."""
 

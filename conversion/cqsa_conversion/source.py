@@ -41,11 +41,19 @@ def load_teacher(source: str, device: torch.device) -> Teacher:
         ) from None
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
-            source, attn_implementation="sdpa", output_loading_info=True, trust_remote_code=False
+            source,
+            attn_implementation="sdpa",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            trust_remote_code=False,
         )
     except (OSError, SafetensorError) as error:
         raise ConversionError(f"The weights of {source} are missing or damaged; fetch them again: {error}") from None
-    for problem in ("missing_keys", "unexpected_keys"):
+    if getattr(model, "peft_config", None):
+        raise ConversionError(
+            f"{source} holds a PEFT adapter. Merge it with merge_and_unload(), save, and convert that."
+        )
+    for problem in ("missing_keys", "unexpected_keys", "mismatched_keys"):
         if report[problem]:
             raise ConversionError(
                 f"{source} is not a plain LlamaForCausalLM. It has {problem}: {sorted(report[problem])}."

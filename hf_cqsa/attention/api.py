@@ -9,6 +9,7 @@ from cqsa_kernels.attention.rule import UNBOUNDED
 from hf_cqsa.attention import planner
 from hf_cqsa.attention.attend import attend, make_call
 from hf_cqsa.attention.call import Call
+from hf_cqsa.attention.layout import is_token_major
 from hf_cqsa.attention.mask import Mask, as_broadcastable, document_bounds, make_spans, split_dense_mask
 from hf_cqsa.attention.planner import Limits, Plan
 from hf_cqsa.attention.quorums import DIFFERENCE_SETS
@@ -158,6 +159,7 @@ def _checked_call(
         sinks=sinks,
         softcap=softcap,
         dropout_p=dropout_p,
+        token_major=is_token_major(q),
     )
     if out is not None:
         _check_out(out, result_shape, call)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cqsa_kernels.attention.rule import ScoreRule
+from cqsa_kernels.dispatch import needs_gradients
 from hf_cqsa.attention import compiled, engine, native
 from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.mask import Mask
@@ -25,6 +26,7 @@ def make_call(
     sinks: Tensor | None = None,
     softcap: float | None = None,
     dropout_p: float = 0.0,
+    token_major: bool = True,
 ) -> Call:
     """`bias` has four axes and `sinks` three; both broadcast."""
     kind = q.device.type
@@ -40,11 +42,8 @@ def make_call(
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     softcap = None if softcap is None else float(softcap)
     rule = ScoreRule(scale, mask.lower, mask.upper, mask.spans, mask.allowed, bias, softcap, float(dropout_p), seeds)
-    trains = torch.is_grad_enabled()
-    bias_needs_grad = trains and bias is not None and bias.requires_grad
-    differentiable = trains and (q.requires_grad or k.requires_grad or v.requires_grad)
-    differentiable = differentiable or bias_needs_grad or (trains and sinks is not None and sinks.requires_grad)
-    return Call(q, k, v, rule, sinks, mask.blocks, limits, device, differentiable, bias_needs_grad)
+    bias_needs_grad, differentiable = needs_gradients(bias), needs_gradients(q, k, v, bias, sinks)
+    return Call(q, k, v, rule, sinks, mask.blocks, limits, device, differentiable, bias_needs_grad, token_major)
 
 
 def attend(call: Call, out: Tensor | None = None) -> Tensor:

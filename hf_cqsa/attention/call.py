@@ -27,6 +27,7 @@ class Call(NamedTuple):
     device: torch.device  # where tiles are computed
     differentiable: bool
     bias_needs_grad: bool
+    token_major: bool  # the layout of the result
 
     def workload(self) -> Workload:
         q, rule = self.q, self.rule

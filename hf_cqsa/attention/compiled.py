@@ -7,16 +7,16 @@ from torch import Tensor
 
 from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.dispatch import accumulation_dtype
-from hf_cqsa.attention import engine
+from hf_cqsa.attention import engine, planner
 from hf_cqsa.attention.call import Call
-from hf_cqsa.attention.layout import empty_result, laid_out_like
+from hf_cqsa.attention.layout import empty_gradient, empty_result, is_token_major, laid_out
 from hf_cqsa.attention.planner import Limits
 
 # An operator takes a Call apart into these arguments.
 TENSORS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? sinks, Tensor? spans, Tensor? allowed, Tensor? seeds"
 SETTINGS = (
     "float scale, SymInt lower, SymInt upper, float? softcap, float dropout_p, SymInt? budget, str? schedule, "
-    "SymInt? quorum_size, SymInt? depth, Device device, bool differentiable, bool bias_needs_grad"
+    "SymInt? quorum_size, SymInt? depth, Device device, bool differentiable, bool bias_needs_grad, bool token_major"
 )
 N_TENSORS = TENSORS.count("Tensor")
 
@@ -41,6 +41,7 @@ def attend(call: Call) -> Tensor:
         call.device,
         call.differentiable,
         call.bias_needs_grad,
+        call.token_major,
     )[0]
 
 
@@ -57,16 +58,19 @@ def _empty_lse(call: Call) -> Tensor:
 @torch.library.custom_op("hf_cqsa::attention", mutates_args=(), schema=f"({TENSORS}, {SETTINGS}) -> (Tensor, Tensor)")
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = _call(*arguments)
+    if not call.differentiable:
+        return laid_out(engine.forward(call)[0], call.token_major), _empty_lse(call)
+    # The compiler has been told that the log-sum-exp lives with the output, so a budget must hold it there.
+    planner.plan_pass(call.workload()._replace(backward=True), call.limits)
     out, lse = engine.forward(call)
-    return laid_out_like(out, call.q), lse.to(out.device) if call.differentiable and lse is not None else _empty_lse(
-        call
-    )
+    assert lse is not None
+    return laid_out(out, call.token_major), lse.to(out.device)
 
 
 @_forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = _call(*arguments)
-    return empty_result(call.q, call.v.shape[3]), _empty_lse(call)
+    return empty_result(call.q, call.v.shape[3], call.token_major), _empty_lse(call)
 
 
 @torch.library.custom_op(
@@ -77,14 +81,14 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(out: Tensor, lse: Tensor, dout: Tensor, *arguments: Any) -> list[Tensor]:
     grads = engine.backward(_call(*arguments), out, lse, dout)
     extras = [grad for grad in grads[3:] if grad is not None]
-    return [laid_out_like(grad, x) for grad, x in zip(grads[:3], arguments[:3], strict=True)] + extras
+    return [laid_out(grad, is_token_major(x)) for grad, x in zip(grads[:3], arguments[:3], strict=True)] + extras
 
 
 @_backward.register_fake
 def _(out: Tensor, lse: Tensor, dout: Tensor, *arguments: Any) -> list[Tensor]:
     call = _call(*arguments)
     extras = [torch.empty_like(x, dtype=lse.dtype) for x in call.trained_extras() if x is not None]
-    return [empty_result(x, x.shape[3]) for x in call[:3]] + extras
+    return [empty_gradient(x) for x in call[:3]] + extras
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:

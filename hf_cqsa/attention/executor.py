@@ -14,7 +14,7 @@ from cqsa_kernels.attention.rule import ScoreRule, TileGradients
 from cqsa_kernels.dispatch import accumulation_dtype
 from hf_cqsa.attention import native
 from hf_cqsa.attention.call import Call
-from hf_cqsa.attention.layout import empty_result
+from hf_cqsa.attention.layout import empty_gradient, empty_result
 from hf_cqsa.attention.mask import tile_rule, without_hidden_tiles
 from hf_cqsa.attention.planner import PassPlan
 from hf_cqsa.attention.schedule import Tile, regions
@@ -38,7 +38,7 @@ def forward(call: Call, plan: PassPlan, out: Tensor | None = None) -> tuple[Tens
     whole = plan.split.is_whole(work) and call.blocks is None
     if whole and out is None and (causal := _cudnn_causality(plan, q, k, v, call.rule)) is not None:
         return native.cudnn_forward(q, k, v, causal, call.rule.scale)
-    out = empty_result(q, work.value_dim) if out is None else out
+    out = empty_result(q, work.value_dim, call.token_major) if out is None else out
     sum_dtype, lse = accumulation_dtype(work.dtype), None
     if whole or work.differentiable:
         lse = torch.empty(q.shape[:3], dtype=sum_dtype, device="cpu" if work.lse_on_host else call.device)
@@ -68,7 +68,7 @@ def backward(call: Call, plan: PassPlan, out: Tensor, lse: Tensor, dout: Tensor)
     whole = plan.split.is_whole(work) and call.blocks is None
     if whole and (causal := _cudnn_causality(plan, q, k, v, call.rule)) is not None:
         return Gradients(*native.cudnn_backward(q, k, v, out, lse, dout, causal, call.rule.scale))
-    dq, dk, dv = (empty_result(x, x.shape[3]) for x in (q, k, v))
+    dq, dk, dv = map(empty_gradient, (q, k, v))
     dbias, dsinks = (None if x is None else torch.zeros_like(x, dtype=lse.dtype) for x in call.trained_extras())
     seen_by_sinks: set[tuple[range, ...]] = set()
 

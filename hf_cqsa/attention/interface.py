@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from cqsa_kernels.attention.rule import UNBOUNDED
 from hf_cqsa.attention.attend import attend, make_call
@@ -23,6 +24,14 @@ UNSUPPORTED = {
 
 def limits_of(config: Any) -> Limits:
     return Limits(parse_size("cqsa_memory_budget", getattr(config, "cqsa_memory_budget", None)))
+
+
+def set_memory_budget(model: nn.Module, size: int | str | None) -> None:
+    """Set `cqsa_memory_budget` on every config in `model`. Multimodal models and T5 have several."""
+    parse_size("size", size)
+    for module in model.modules():
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+            config.cqsa_memory_budget = size
 
 
 def cqsa_attention(
@@ -89,7 +98,7 @@ def _mask(
         allowed, bias = split_dense_mask(given, query, key)
         return Mask(allowed=allowed), bias
     past = n_keys - n_queries
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     lower, upper = (-UNBOUNDED, UNBOUNDED) if window is None else (past - window + 1, past + window - 1)
     return Mask(lower, past if causal else upper), None
 
@@ -97,10 +106,11 @@ def _mask(
 def _within_sequences(mask: Mask, query: Tensor, key: Tensor, ends: Tensor, key_ends: Tensor | None) -> Mask:
     """Keep attention inside the sequences of a flattened batch, whose cumulative lengths are `ends`."""
     batch, _, tokens, _ = query.shape
-    if batch != 1 or key.shape[2] != tokens or (key_ends is not None and key_ends.shape != ends.shape):
+    alike = key_ends is None or key_ends is ends or torch.compiler.is_compiling() or torch.equal(key_ends, ends)
+    if batch != 1 or key.shape[2] != tokens or not alike:
         raise NotImplementedError(
             f"cu_seq_lens_q needs one row whose keys are its queries; got {batch} row(s) of {tokens} queries and "
-            f"{key.shape[2]} keys. Flatten the batch, and pass no cache."
+            f"{key.shape[2]} keys. Flatten the batch, pass no cache, and make cu_seq_lens_k the same."
         )
     ends = torch.nn.functional.pad(ends.to(query.device).flatten(), (0, 1), value=tokens)
     sequence = torch.searchsorted(ends, torch.arange(tokens, device=query.device), right=True)

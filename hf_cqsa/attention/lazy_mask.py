@@ -37,7 +37,7 @@ class LazyMask(Tensor):
         name = getattr(func, "__name__", "")
         if name in KEEPS_MASK:
             return args[0]
-        if name in READS_VALUES or (args[1:] and name not in ("size", "stride")):
+        if name in READS_VALUES or (args[1:] and name not in ("size", "stride", "__set__")):
             raise NotImplementedError(
                 f'This model computes with its attention mask (`{name}`), which "cqsa" never builds. '
                 'Load it with attn_implementation="sdpa" or "eager".'

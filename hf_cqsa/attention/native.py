@@ -7,12 +7,14 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.dispatch import INTERPRETED, hardware
-from hf_cqsa.attention.layout import laid_out_like
+from hf_cqsa.attention.layout import is_token_major, laid_out
 from hf_cqsa.attention.workload import Workload
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 # cuDNN takes up to 90 ms to plan a new shape. Below this length it gets only round lengths, of which there are few.
 CUDNN_TOKENS, CUDNN_ROUND_TOKENS = 4096, 256
+# Up to this head size the chunk kernel has the faster forward pass.
+KERNEL_WINS_DIM = 64
 # Calls with fewer multiply-adds in q.k end before Python could launch a Triton kernel.
 LAUNCH_BOUND_PRODUCTS = 2**34
 # A larger workspace goes through the planner, which can recover from running out of memory in the backward pass.
@@ -46,7 +48,9 @@ def attend_directly(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float,
         if fused and (budget is None or workspace + CPU_THREAD_BYTES * torch.get_num_threads() <= budget):
             return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
         return None
-    if not q.is_cuda or workspace + FLASH_SLACK > min(DIRECT_GPU_BYTES, budget or DIRECT_GPU_BYTES):
+    if not q.is_cuda or workspace + FLASH_SLACK > (
+        DIRECT_GPU_BYTES if budget is None else min(DIRECT_GPU_BYTES, budget)
+    ):
         return None
     n_queries, n_keys = q.shape[2], k.shape[2]
     products, padding = q.numel() * n_keys, -n_queries % CUDNN_ROUND_TOKENS
@@ -68,6 +72,8 @@ def attend_directly(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float,
 
 def takes_tiles(work: Workload, n_queries: int, n_keys: int) -> bool:
     """Whether tiles of this size go to cuDNN, where their own mask is plain."""
+    if work.dim <= KERNEL_WINS_DIM and not work.backward:
+        return False
     shaped = work.dim == work.value_dim <= 128 and work.dim % 8 == 0 and min(n_queries, n_keys) >= CUDNN_TOKENS
     return shaped and work.plain and work.dtype in HALF_DTYPES and _has_fast_cudnn(work.device)
 
@@ -79,15 +85,15 @@ def cudnn_accepts(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
 
 
 def cudnn_tensors(work: Workload, heads: int, kv_heads: int, queries: int, keys: int, whole: bool) -> list[int]:
-    """What cuDNN allocates for a tile. The results of a whole call are the caller's, and do not count."""
+    """What cuDNN allocates for a tile. The gradients of a whole call are the caller's, and do not count."""
     q_bytes, kv_bytes = 2 * heads * queries * work.dim, 2 * kv_heads * keys * work.dim
     lse_bytes = 4 * heads * queries
     if not work.backward:
-        return [CUDNN_SLACK, lse_bytes, 0 if whole else q_bytes]
+        return [CUDNN_SLACK, lse_bytes, q_bytes]
     repeated = 2 * kv_bytes * heads // kv_heads if heads > kv_heads else 0
-    # dq in fp32, dk and dv for each query head, and dout in the layout of q.
-    workspace = [CUDNN_SLACK + 2 * q_bytes + repeated + lse_bytes, q_bytes, lse_bytes]
-    return workspace if whole else [*workspace, q_bytes, q_bytes, kv_bytes, kv_bytes]
+    # dq in fp32, dk and dv for each query head, and out and dout in the layout of q.
+    workspace = [CUDNN_SLACK + 2 * q_bytes + repeated + lse_bytes, q_bytes, q_bytes, lse_bytes]
+    return workspace if whole else [*workspace, q_bytes, kv_bytes, kv_bytes]
 
 
 def cudnn_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -99,7 +105,7 @@ def cudnn_backward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     # PyTorch looks its cuDNN plan up by the strides of q, k and v, so those of out and dout must follow from them.
-    out, dout = laid_out_like(out, q), laid_out_like(dout, q)
+    out, dout = laid_out(out, is_token_major(q)), laid_out(dout, is_token_major(q))
     no_seed = torch.empty((), dtype=torch.int64, device=q.device)
     return torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
         dout,

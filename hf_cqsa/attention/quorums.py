@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+from cqsa_kernels.dispatch import ceil_div
+
 # Perfect difference sets: modulo the key, every non-zero residue is the difference of exactly one pair of members.
 DIFFERENCE_SETS = {
     3: (0, 1),
@@ -25,18 +27,20 @@ def owned_pairs(size: int, task: int) -> list[ChunkPair]:
     return [(task, task), *itertools.permutations(quorum, 2)]
 
 
-def quorum_tasks(size: int, depth: int) -> Iterator[list[ChunkPair]]:
-    """The size**depth tasks over size**depth chunks, one at a time.
+def quorum_tasks(size: int, depth: int, chunks: int) -> Iterator[list[ChunkPair]]:
+    """The size**depth tasks over size**depth chunks, one at a time. Only the first `chunks` hold tokens.
 
     Each further level cuts every chunk into `size` again, and divides each task's pairs by the same quorums.
     """
     if depth == 0:
         yield [(0, 0)]
         return
-    for outer in quorum_tasks(size, depth - 1):
-        for task in range(size):
-            inner = owned_pairs(size, task)
-            yield [(query * size + i, key * size + j) for query, key in outer for i, j in inner]
+    owned = [owned_pairs(size, task) for task in range(size)]
+    for outer in quorum_tasks(size, depth - 1, ceil_div(chunks, size)):
+        for inner in owned:
+            pairs = ((query * size + i, key * size + j) for query, key in outer for i, j in inner)
+            if task := [pair for pair in pairs if max(pair) < chunks]:
+                yield task
 
 
 def chunks_held(size: int, depth: int) -> int:

@@ -96,7 +96,7 @@ def _groups(work: Workload, split: Split) -> Iterator[tuple[range, range, range]
 
 def _chunk_pairs(work: Workload, split: Split) -> Iterator[list[ChunkPair]]:
     if split.quorum_size:
-        return quorum_tasks(split.quorum_size, split.depth)
+        return quorum_tasks(split.quorum_size, split.depth, split.chunks(work)[0])
     return ([(query, key)] for query in range(split.chunks(work)[0]) for key in _key_chunks(work, split, query))
 
 
@@ -107,11 +107,11 @@ def _key_chunks(work: Workload, split: Split, query_chunk: int) -> range:
 
 def _within_bounds(tile: Tile, work: Workload) -> bool:
     reach = work.reach(tile.queries)
-    return bool(tile.queries) and max(reach.start, tile.keys.start) < min(reach.stop, tile.keys.stop)
+    return max(reach.start, tile.keys.start) < min(reach.stop, tile.keys.stop)
 
 
 def _run(index: int, size: int, length: int) -> range:
-    return range(min(index * size, length), min((index + 1) * size, length))
+    return range(index * size, min((index + 1) * size, length))
 
 
 def _runs(length: int, size: int) -> Iterator[range]:

@@ -9,7 +9,7 @@ from hf_cqsa.attention.schedule import Split, count_tasks, count_tiles
 from hf_cqsa.attention.workload import Workload
 
 # FLOP/s, counting a backward pass as 2.5 forward passes.
-CUDNN_RATE, KERNEL_RATE, FP32_KERNEL_RATE, GPU_TWIN_RATE, CPU_RATE = 5.4e14, 4.4e14, 4e13, 1e13, 6e10
+CUDNN_RATE, KERNEL_RATE, FP32_KERNEL_RATE, GPU_TWIN_RATE, CPU_RATE = 5.4e14, 4.8e14, 4e13, 1e13, 6e10
 HOST_LINK = 2e10  # bytes/s through the pinned ring
 TILE_SECONDS, STAGED_TASK_SECONDS = 1.5e-4, 5e-4
 QUERIES_PER_WAVE = 132 * 128

@@ -33,7 +33,16 @@ class LayerState:
 
     def count(self, running_total: Tensor) -> None:
         """Record the real tokens so far, as [batch, length]. The cache takes its own length from this call."""
+        if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):
+            self._leave_inference_mode()
         self.cache.update_conv_state(running_total[:, None], self.layer, conv_kernel_size=1)
+
+    def _leave_inference_mode(self) -> None:
+        """What was stored under `torch.inference_mode` cannot be updated in place outside it."""
+        layer = self.cache.layers[self.layer]
+        if layer.conv_states[0] is not None and layer.conv_states[0].is_inference():
+            for store in (layer.conv_states, layer.recurrent_states, vars(layer)):
+                store.update({key: value.clone() for key, value in store.items() if isinstance(value, Tensor)})
 
     def read(self, slot: Slot) -> Tensor | None:
         state = self.cache.layers[self.layer].recurrent_states[int(slot)]

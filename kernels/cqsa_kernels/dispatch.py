@@ -48,6 +48,10 @@ def launching_on(device: torch.device) -> contextlib.AbstractContextManager:
     return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
+def needs_gradients(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 

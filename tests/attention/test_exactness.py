@@ -84,9 +84,10 @@ def test_queries_on_a_cache(queries, keys, at_the_end, device):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 12])
-def test_fewer_tokens_than_chunks(tokens, device):
+@pytest.mark.parametrize(("size", "depth"), [(13, 1), (133, 4)])
+def test_fewer_tokens_than_chunks(tokens, size, depth, device):
     inputs = qkv(device, torch.float32, queries=tokens) | {"sinks": torch.randn(4, device=device)}
-    assert_matches(attention_on(device, quorum_size=13), naive_attention, inputs, torch.float32)
+    assert_matches(attention_on(device, quorum_size=size, depth=depth), naive_attention, inputs, torch.float32)
 
 
 @pytest.mark.kernel
@@ -136,8 +137,9 @@ def test_merge_at_the_extremes(first, second, share, resume, device):
 @pytest.mark.kernel
 @pytest.mark.parametrize("pins", [{}, {"quorum_size": 3}], ids=["one tile", "cqs"])
 def test_huge_scores_and_minimum_masks(pins, device):
-    inputs = qkv(device, torch.float32, 1, queries=64)
-    inputs["q"] = inputs["q"] * 300
+    # Whole numbers make the products exact, and tie many scores across tiles.
+    inputs = qkv(device, torch.float32, 1, queries=64, dim=16)
+    inputs |= {"q": inputs["q"].round() * 256, "k": inputs["k"].round()}
     hidden = torch.rand(64, 64, device=device) < 0.5
     hidden[3] = True
     mask = torch.zeros(64, 64, device=device).masked_fill(hidden, torch.finfo(torch.float32).min)

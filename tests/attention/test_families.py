@@ -4,8 +4,17 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, StaticCache, masking_utils
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    DynamicCache,
+    LlamaConfig,
+    StaticCache,
+    masking_utils,
+)
 
+import hf_cqsa
 from hf_cqsa.attention import lazy_mask
 from hf_cqsa.attention.interface import cqsa_attention
 from hf_cqsa.attention.lazy_mask import describe_mask
@@ -161,6 +170,8 @@ def test_cumulative_lengths_separate_documents(device):
     ids, ends = token_ids(device, 1, 45), torch.tensor([0, 17, 18, 45, 45], dtype=torch.int32, device=device)
     apart = torch.cat([eager(document).logits for document in ids.split([17, 1, 27], 1)], 1)
     assert_same(ours(ids, cu_seq_lens_q=ends, cu_seq_lens_k=ends).logits, apart)
+    with pytest.raises(NotImplementedError, match="cu_seq_lens_k"):
+        ours(ids, cu_seq_lens_q=ends, cu_seq_lens_k=ends.clamp(max=17))
 
 
 def test_no_square_mask_is_built(device):
@@ -172,13 +183,16 @@ def test_no_square_mask_is_built(device):
         assert peak_bytes(lambda: model(ids, attention_mask=mask), device)[0] < 2**28 // 4
 
 
-def test_checkpointing_replays_dropout(device):
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_dropout(reentrant, device):
     model, ids = pair("gpt2", device)[0].train(), token_ids(device, 2, 45)
     gradients = []
     for _ in range(2):
         torch.manual_seed(3)
-        gradients.append(torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters())))
-        model.gradient_checkpointing_enable()
+        model(ids, labels=ids).loss.backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+        model.zero_grad()
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": reentrant})
     assert_same(*gradients)
 
 
@@ -195,6 +209,28 @@ def test_a_model_compiles(family, long, device, monkeypatch):
     assert_same_pass(
         (ours, eager), torch.ones_like(mask).bool(), input_ids=ids, position_ids=positions, use_cache=False
     )
+
+
+def test_a_budget_reaches_every_config():
+    model, ids = pair("t5", "cpu")[0], token_ids("cpu", 1, 9)
+    hf_cqsa.set_memory_budget(model, 1)
+    with pytest.raises(ValueError, match="budget of 1 bytes"):
+        model(ids, decoder_input_ids=ids)
+
+
+def test_the_result_is_not_copied_to_change_its_layout(device):
+    q, module = torch.randn(1, 8, 2048, 64, device=device), torch.nn.Module()
+    module.config = LlamaConfig(cqsa_memory_budget="1MiB")
+    peak, (out, _) = peak_bytes(lambda: cqsa_attention(module, q, q, q, None, sliding_window=64), device)
+    assert peak <= out.nbytes + 2**20
+
+
+def test_without_a_mask_only_a_causal_module_is_causal():
+    q, module = torch.randn(1, 2, 9, 8), torch.nn.Module()
+    for causal in (False, True):
+        expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=causal)
+        assert_same(cqsa_attention(module, q, q, q)[0], expected.transpose(1, 2))
+        module.is_causal = True
 
 
 def test_the_mask_survives_being_moved():

@@ -17,7 +17,7 @@ def meta(tokens, heads=8, batch=1, **options):
 
 @pytest.mark.parametrize(("size", "depth"), [*((size, 1) for size in DIFFERENCE_SETS), (3, 4), (7, 3), (13, 2)])
 def test_each_pair_of_chunks_is_owned_once(size, depth):
-    tasks = list(quorum_tasks(size, depth))
+    tasks = list(quorum_tasks(size, depth, size**depth))
     assert len(tasks) == size**depth
     assert sorted(itertools.chain.from_iterable(tasks)) == list(itertools.product(range(size**depth), repeat=2))
     assert {len(set(itertools.chain.from_iterable(task))) for task in tasks} == {chunks_held(size, depth)}

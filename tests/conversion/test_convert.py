@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -145,6 +146,10 @@ def edit_weights(folder, edit):
 
 DAMAGE = {
     "mistral": lambda folder: edit_config(folder, model_type="mistral"),
+    "mismatched": lambda folder: edit_config(folder, vocab_size=99),
+    "adapter": lambda folder: get_peft_model(LlamaForCausalLM.from_pretrained(folder), LoraConfig()).save_pretrained(
+        folder
+    ),
     "quantised": lambda folder: edit_config(folder, quantization_config={"bits": 4}),
     "config.json": lambda folder: (folder / "config.json").unlink(),
     "tokenizer": lambda folder: [path.unlink() for path in folder.glob("tokenizer*")],
@@ -167,6 +172,20 @@ def test_a_bad_source_is_refused_by_name(cause, source, tmp_path):
     result = run(source, tmp_path / "out")
     assert (result.exit_code, cause in result.output.split("Error: ")[-1]) == (1, True), result.output
     assert [path.name for path in tmp_path.iterdir()] == ["llama"]
+
+
+@pytest.mark.parametrize("window", [0, 8])
+def test_pruned_heads_get_ordinary_scales(window, source, tmp_path):
+    pruned = "model.layers.0.self_attn.o_proj.weight"
+    edit_weights(source, lambda weights: weights | {pruned: weights[pruned] * (torch.arange(64) >= 32)})
+    convert(source, tmp_path / "out", attention_layers=[3], window=window, device="cpu")
+    assert load_file(tmp_path / "out" / "model.safetensors")["model.layers.0.mamba.norm.weight"].max() < 10
+
+
+def test_a_generation_config_that_would_not_be_saved_today_is_kept(source, tmp_path):
+    (source / "generation_config.json").write_text('{"temperature": 0.9, "top_p": 0.6}')
+    convert(source, tmp_path / "out", attention_layers=[3], device="cpu")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config.top_p == 0.6
 
 
 def test_nothing_is_overwritten(source):

@@ -48,6 +48,21 @@ def test_a_static_cache_can_be_reset(model):
         cache.reset()
 
 
+def test_a_mask_as_wide_as_a_static_cache(model):
+    (ids, mask), cache, logits = padded_rows(model.device), StaticCache(model.config, max_cache_len=50), []
+    for start, stop in ((0, 13), (13, 14), (14, 30)):
+        wide = torch.nn.functional.pad(mask[:, :stop], (0, 50 - stop))
+        logits.append(model(ids[:, start:stop], attention_mask=wide, **{CACHE: cache}).logits)
+    assert_same(torch.cat(logits, 1)[mask.bool()], model(ids, attention_mask=mask).logits[mask.bool()])
+
+
+def test_a_cache_filled_in_inference_mode(model):
+    ids, cache = token_ids(model.device, 1, 12), DynamicCache(config=model.config)
+    with torch.inference_mode():
+        model(ids[:, :9], **{CACHE: cache})
+    assert torch.equal(model.generate(ids, **{CACHE: cache}, **GREEDY), model.generate(ids, **GREEDY))
+
+
 @pytest.mark.parametrize("cuts", [[], [1, 2, 8, 13, 25], list(range(1, 30))], ids=["whole", "pieces", "tokens"])
 def test_padding_anywhere(model, cuts):
     ids, mask = padded_rows(model.device)

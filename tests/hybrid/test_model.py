@@ -145,6 +145,13 @@ def test_a_bad_field_is_named(fields):
         hybrid_config(**fields)
 
 
+def test_packing_into_a_cache_is_refused_when_compiled_too():
+    model = hybrid()
+    packed = {"position_ids": torch.tensor([[0, 1, 0, 1]]), CACHE: DynamicCache(config=model.config)}
+    with torch.no_grad(), pytest.raises(RuntimeError, match="Packed documents"):
+        torch.compile(model, backend="eager")(token_ids("cpu", 1, 4), **packed)
+
+
 def test_inputs_that_cannot_be_honoured_are_refused():
     model, ids = hybrid(), token_ids("cpu", 1, 4)
     packed = {"position_ids": torch.tensor([[0, 1, 0, 1]]), CACHE: DynamicCache(config=model.config)}

@@ -150,21 +150,23 @@ def backward(
     padding = for_queries.rows
     assert padding % for_keys.columns == 0
     shift, delta = lse.new_empty(2, batch, heads, ceil_div(n_queries, padding) * padding)
-    descriptors = configs.wants_descriptors(q, k)
 
-    def sources(queries: int, keys: int) -> list:
+    def sources(queries: int, keys: int, wanted: bool) -> list:
+        descriptors = wanted and configs.wants_descriptors(q, k)
         blocks = ((q, queries), (k, keys), (v, keys), (dout, queries))
         return [part for x, tokens in blocks for part in token_source(x, tokens, block_width(x.shape[3]), descriptors)]
 
     with launching_on(q.device):
         attention_backward_queries[(ceil_div(n_queries, for_queries.rows) * heads * batch,)](
-            *sources(for_queries.rows, for_queries.columns), out, out.stride(), lse, *lse.stride()[:2], shift, delta,
+            *sources(for_queries.rows, for_queries.columns, for_queries.descriptors),
+            out, out.stride(), lse, *lse.stride()[:2], shift, delta,
             grads.q, grads.q.stride(), grads.scores, rule.spans, **arguments, ROWS=for_queries.rows,
             COLUMNS=for_queries.columns, PADDING=padding, ADD=grads.add,
             num_warps=for_queries.warps, num_stages=for_queries.stages,
         )  # fmt: skip
         attention_backward_keys[(ceil_div(k.shape[2], for_keys.rows) * k.shape[1] * batch,)](
-            *sources(for_keys.columns, for_keys.rows), shift, delta, grads.k, grads.k.stride(), grads.v,
+            *sources(for_keys.columns, for_keys.rows, for_keys.descriptors),
+            shift, delta, grads.k, grads.k.stride(), grads.v,
             grads.v.stride(), _transposed(rule.spans, k.shape[2]), **arguments, ROWS=for_keys.rows,
             COLUMNS=for_keys.columns, PADDING=padding, ADD=grads.add,
             num_warps=for_keys.warps, num_stages=for_keys.stages,

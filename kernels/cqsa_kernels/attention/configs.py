@@ -22,6 +22,8 @@ class Config(NamedTuple):
     columns: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap that lets two programs share a processor
+    descriptors: bool = True  # False where they make the kernel spill
 
 
 class Configs(NamedTuple):
@@ -32,8 +34,8 @@ class Configs(NamedTuple):
 
 # Both tables are keyed by the bytes in a token's widest vector, rounded up to a block.
 HOPPER = {
-    128: Configs(Config(64, 128, 4, 2), Config(128, 64, 4, 3), Config(64, 64, 4, 3)),
-    256: Configs(Config(128, 128, 8, 3), Config(128, 64, 8, 4), Config(128, 64, 8, 3)),
+    128: Configs(Config(128, 64, 8, 3, 128), Config(128, 64, 4, 4), Config(64, 64, 4, 3)),
+    256: Configs(Config(128, 64, 8, 2, 128), Config(128, 64, 8, 4), Config(128, 64, 8, 3, descriptors=False)),
     512: Configs(Config(128, 64, 8, 2), Config(128, 32, 8, 2), Config(64, 32, 8, 2)),
 }
 # Under 99 KiB of shared memory, with room for dense masks.

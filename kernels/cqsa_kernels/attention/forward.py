@@ -155,7 +155,7 @@ def forward(
             q, q.stride(), *sources,
             parts, parts.stride(), part_lses, *part_lses.stride()[:2], rule.spans, splits, **arguments,
             ROWS=rows, COLUMNS=config.columns, PACK=pack, RESUME=resume and splits == 1, FREEZE=freeze,
-            num_warps=config.warps, num_stages=config.stages,
+            num_warps=config.warps, num_stages=config.stages, maxnreg=config.registers,
         )  # fmt: skip
     if splits > 1:
         merge(parts.view(batch, splits, *out.shape[1:]), part_lses.view(batch, splits, heads, -1), out, lse, resume)

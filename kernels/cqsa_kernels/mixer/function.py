@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cqsa_kernels.dispatch import launching_on
+from cqsa_kernels.dispatch import launching_on, needs_gradients
 from cqsa_kernels.mixer import conv, norm
 from cqsa_kernels.mixer.decode import decode
 from cqsa_kernels.mixer.parameters import Parameters, Shape
@@ -24,17 +24,19 @@ def _empty_state(projected: Tensor, shape: Shape) -> Tensor:
     return projected.new_empty(len(projected), shape.heads, shape.head_dim, shape.state, dtype=torch.float32)
 
 
-def _forward_results(projected: Tensor, _: Any, sizes: Sequence[int], eps: float, *__: Any) -> tuple[Tensor, ...]:
-    """The output and the final state, then what the backward pass reads again: the scan's input and output."""
-    shape = _shape(sizes, eps)
-    out, convolved, y = (
-        projected.new_empty(*projected.shape[:2], n) for n in (shape.inner, shape.channels, shape.inner)
-    )
-    return out, _empty_state(projected, shape), convolved, y
+def _forward_results(
+    training: bool, projected: Tensor, _: Any, sizes: Sequence[int], eps: float, *__: Any
+) -> tuple[Tensor, ...]:
+    """The output and the final state, then what the backward pass reads: the scan's input, output and states."""
+    shape, rows = _shape(sizes, eps), projected.shape[:2]
+    out, convolved, y = (projected.new_empty(*rows, width) for width in (shape.inner, shape.channels, shape.inner))
+    x, B, _ = shape.scan_inputs(convolved)
+    return out, _empty_state(projected, shape), convolved, y, passes.empty_chunk_states(x, B, training)
 
 
 @opaque("mixer", _forward_results)
 def _forward(
+    training: bool,
     projected: Tensor,
     tensors: list[Tensor],
     sizes: Sequence[int],
@@ -43,16 +45,18 @@ def _forward(
     initial: Tensor | None,
     documents: Tensor | None,
     real: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     p, shape = Parameters(*tensors), _shape(sizes, eps)
-    out, final, convolved, y = _forward_results(projected, tensors, sizes, eps)
+    out, final, convolved, y, states = _forward_results(training, projected, tensors, sizes, eps)
     gate, unmixed, dt = shape.split(projected)
     x, B, C = shape.scan_inputs(convolved)
     with launching_on(projected.device):
         conv.forward(unmixed, p.conv_weight, p.conv_bias, history, documents, convolved)
-        passes.forward(x, B, C, Rates(dt, p.A_log, p.dt_bias, real), p.D, initial, documents, y.view(x.shape), final)
+        passes.forward(
+            x, B, C, Rates(dt, p.A_log, p.dt_bias, real), p.D, initial, documents, y.view(x.shape), final, states
+        )
         norm.forward(y, gate, p.norm_weight, shape, out)
-    return out, final, convolved, y
+    return out, final, convolved, y, states
 
 
 def _backward_results(projected: Tensor, tensors: list[Tensor], sizes: Sequence[int], eps: float, *_: Any) -> tuple:
@@ -72,11 +76,11 @@ def _backward(
     sizes: Sequence[int],
     eps: float,
     history: Tensor | None,
-    initial: Tensor | None,
     documents: Tensor | None,
     real: Tensor | None,
     convolved: Tensor,
     y: Tensor,
+    states: Tensor,
     dout: Tensor,
     dfinal: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -90,7 +94,7 @@ def _backward(
     with launching_on(projected.device):
         dnorm = norm.backward(y, gate, p.norm_weight, shape, dout.contiguous(), dconvolved, dgate)
         head_sums = passes.backward(
-            *shape.scan_inputs(convolved), Rates(dt, p.A_log, p.dt_bias, real), p.D, initial, documents, dx,
+            *shape.scan_inputs(convolved), Rates(dt, p.A_log, p.dt_bias, real), p.D, states, documents, dx,
             dfinal.contiguous(), (dx, dBC, ddt, dinitial),
         )  # fmt: skip
         dconv = conv.backward(unmixed, p.conv_weight, p.conv_bias, history, documents, dconvolved, dunmixed, dhistory)
@@ -110,21 +114,21 @@ class Mix(torch.autograd.Function):
         *parameters: Tensor,
     ) -> tuple[Tensor, Tensor]:
         context = (history, initial, documents, real)
-        out, final, convolved, y = _forward(projected, list(parameters), shape[:4], shape.eps, *context)
-        ctx.save_for_backward(projected, *context, convolved, y, *parameters)
-        ctx.sizes, ctx.eps = shape[:4], shape.eps
+        out, final, *saved = _forward(True, projected, list(parameters), shape[:4], shape.eps, *context)
+        ctx.save_for_backward(projected, history, documents, real, *saved, *parameters)
+        ctx.sizes, ctx.eps, ctx.has_initial = shape[:4], shape.eps, initial is not None
         return out, final
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
-        projected, history, initial, documents, real, convolved, y, *parameters = ctx.saved_tensors
+        projected, history, documents, real, convolved, y, states, *parameters = ctx.saved_tensors
         dprojected, dhistory, dinitial, dconv, head_sums, dnorm = _backward(
-            projected, parameters, ctx.sizes, ctx.eps, history, initial, documents, real, convolved, y, dout, dfinal
+            projected, parameters, ctx.sizes, ctx.eps, history, documents, real, convolved, y, states, dout, dfinal
         )
         dA_log, dD, ddt_bias = head_sums
         dparameters = Parameters(dconv[:-1].T[:, None], dconv[-1], ddt_bias, dA_log, dD, dnorm)
-        dpast = (None if history is None else dhistory, None if initial is None else dinitial)
+        dpast = (None if history is None else dhistory, dinitial if ctx.has_initial else None)
         return None, dprojected, *dpast, None, None, *dparameters
 
 
@@ -148,7 +152,10 @@ def mix(
 ) -> tuple[Tensor, Tensor]:
     """See `cqsa_kernels.mixer.mix`."""
     context = (_dense(history), _dense(initial), _dense(documents), _dense(real))
-    return Mix.apply(shape, _rows(projected), *context, *[each.contiguous() for each in parameters])
+    projected, tensors = _rows(projected), [each.contiguous() for each in parameters]
+    if needs_gradients(projected, history, initial, *tensors):
+        return Mix.apply(shape, projected, *context, *tensors)
+    return _forward(False, projected, tensors, shape[:4], shape.eps, *context)[:2]
 
 
 def _step_result(projected: Tensor, tensors: list[Tensor], *_: Any) -> Tensor:

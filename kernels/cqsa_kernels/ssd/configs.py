@@ -20,7 +20,7 @@ class Launch(NamedTuple):
 class Launches(NamedTuple):
     outputs: Launch  # the sweep that gives y
     crowded_outputs: Launch  # the same with more programs than processors, when two should share one
-    states: Launch  # the sweeps that give only states
+    states: Launch  # the sweeps that give only states or their gradients
     state_gradients: Launch
     token_gradients: Launch
 
@@ -60,10 +60,13 @@ def step_channels(head_dim: int, state: int) -> int:
     return min(block_width(head_dim), STEP_ELEMENTS // block_width(state))
 
 
+def has_few_heads(device: torch.device, programs: int) -> bool:
+    """Whether one program for each slice of a head would leave most of the device idle."""
+    return 2 * programs <= hardware(device).processors
+
+
 def segment_chunks(device: torch.device, programs: int, chunks: int, chunk: int) -> int:
-    """The chunks that one program walks: all of them, unless `programs` would leave most of the device idle."""
+    """The chunks that one program walks where heads are few."""
     processors = hardware(device).processors
-    if 2 * programs > processors:
-        return chunks
     segments = min(2 * processors // programs, chunks * chunk // MIN_SEGMENT_TOKENS, MAX_SEGMENTS)
     return ceil_div(chunks, segments) if segments > 2 else chunks

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cqsa_kernels.dispatch import ceil_div
 from cqsa_kernels.ssd import configs
 from cqsa_kernels.ssd.decay import Rates, decay_factors, decay_gradients
 from cqsa_kernels.ssd.gradients import chunk_gradients
@@ -11,6 +12,12 @@ from cqsa_kernels.ssd.sweep import sweep
 
 def empty_state(x: Tensor, B: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], *x.shape[2:], B.shape[3], dtype=torch.float32)
+
+
+def empty_chunk_states(x: Tensor, B: Tensor, kept: bool) -> Tensor:
+    """Room for the state before each chunk, which the backward pass needs; empty if they are not `kept`."""
+    chunks = ceil_div(x.shape[1], configs.choose(x, B).chunk) if kept else 0
+    return x.new_empty(x.shape[0] * x.shape[2], chunks, x.shape[3], B.shape[3])
 
 
 def forward(
@@ -23,11 +30,12 @@ def forward(
     seq_idx: Tensor | None,
     y: Tensor,
     final: Tensor,
+    states: Tensor,
 ) -> None:
     config = configs.choose(x, B)
     factors, documents = decay_factors(rates, seq_idx, config.chunk)
     x, B, C, y = (each.transpose(1, 2) for each in (x, B, C, y))
-    sweep(x, B, C, initial, factors, config, y=y, final=final, D=D, documents=documents)
+    sweep(x, B, factors, config, initial, final, states if states.numel() else None, y=y, C=C, D=D, documents=documents)
 
 
 def backward(
@@ -36,7 +44,7 @@ def backward(
     C: Tensor,
     rates: Rates,
     D: Tensor | None,
-    initial: Tensor | None,
+    states: Tensor,
     seq_idx: Tensor | None,
     dy: Tensor,
     dfinal: Tensor,
@@ -47,8 +55,7 @@ def backward(
     config = configs.choose(x, B)
     factors, documents = decay_factors(rates, seq_idx, config.chunk)
     x, B, C, dy, dx, dBC = (each.transpose(-3, -2) for each in (x, B, C, dy, dx, dBC))
-    # The states can be larger than x, so they are computed again rather than kept from the forward pass.
-    states, dstates = x.new_empty(2, x.shape[0] * x.shape[1], factors.shape[2], *dinitial.shape[2:])
-    sweep(x, B, C, initial, factors, config, dy=dy, dfinal=dfinal, states=states, dstates=dstates, dinitial=dinitial)
+    dstates = torch.empty_like(states)
+    sweep(dy, C, factors, config, dfinal, dinitial, dstates)
     paths = chunk_gradients(x, B, C, D, dy, factors, documents, states, dstates, dx, dBC, config)
     return decay_gradients(rates, factors, paths, ddt)

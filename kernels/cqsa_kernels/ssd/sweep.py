@@ -1,6 +1,6 @@
 """The sweep: a program walks the chunks of one head with the state in registers.
 
-Run forwards it gives the outputs, or the state before each chunk. Run in reverse on (dy, C) in place of (x, B), the
+Run forwards it gives the outputs and the state before each chunk. Run in reverse on (dy, C) in place of (x, B), the
 same recurrence gives the gradient of the state after each chunk. Tensors are [batch, heads, length, width] here.
 """
 
@@ -10,21 +10,21 @@ from torch import Tensor
 
 from cqsa_kernels.blocks import dot, load_tokens, store_tokens, token_source
 from cqsa_kernels.dispatch import ceil_div, hardware
-from cqsa_kernels.ssd.configs import Config, Launch, segment_chunks
+from cqsa_kernels.ssd.configs import Config, Launch, has_few_heads, segment_chunks
 from cqsa_kernels.ssd.decay import ENTERING, FACTORS, STEP, WRITING, pair_decay
 from cqsa_kernels.ssd.states import load_state, store_state
 
 
-@triton.jit
-def _walk(
-    program: tl.tensor, X: tl.tensor, x_strides: tl.tuple, B: tl.tensor, b_strides: tl.tuple, States: tl.tensor,
-    state_strides: tl.tuple, Initial: tl.tensor, Final: tl.tensor, C: tl.tensor, c_strides: tl.tuple, Y: tl.tensor,
-    y_strides: tl.tuple, D: tl.tensor, Documents: tl.tensor, Factors: tl.tensor, Summaries: tl.tensor,
-    SummaryDecays: tl.tensor, sizes: tl.tuple, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+@triton.jit(do_not_specialize=["length", "chunks", "span", "segments"])
+def ssd_sweep(
+    X: tl.tensor, x_strides: tl.tuple, B: tl.tensor, b_strides: tl.tuple, C: tl.tensor, c_strides: tl.tuple,
+    Y: tl.tensor, y_strides: tl.tuple, States: tl.tensor, state_strides: tl.tuple, D: tl.tensor, Documents: tl.tensor,
+    Initial: tl.tensor, Final: tl.tensor, Factors: tl.tensor, Summaries: tl.tensor, SummaryDecays: tl.tensor,
+    length: int, chunks: int, span: int, segments: int, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     STATE: tl.constexpr, BLOCK_STATE: tl.constexpr, CHANNELS: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
-    SUMMARISE: tl.constexpr, REVERSE: tl.constexpr,
+    REVERSE: tl.constexpr, SUMMARISE: tl.constexpr,
 ) -> None:  # fmt: skip
-    length, chunks, span, segments = sizes
+    program = tl.program_id(0)
     slices: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
     column, head = program % slices * CHANNELS, program // slices % HEADS
     # The last segment's summary is of use to no one.
@@ -32,7 +32,7 @@ def _walk(
     segment, batch = program // slices // HEADS % launched, program // slices // HEADS // launched
     sequence = batch * HEADS + head
     t, channels = tl.arange(0, CHUNK), column + tl.arange(0, CHANNELS)
-    summary = (2 * sequence + REVERSE) * segments + segment
+    summary = sequence * segments + segment
     Factors += sequence.to(tl.int64) * chunks * (FACTORS * CHUNK)
     if Documents is not None:
         Documents += batch.to(tl.int64) * chunks * CHUNK
@@ -72,75 +72,45 @@ def _walk(
     if SUMMARISE:
         store_state(Summaries, summary, channels, state, DIM, STATE)
         tl.store(SummaryDecays + summary, segment_decay)
-    elif Final is not None and segment == segments - 1:
+    elif segment == segments - 1:
         store_state(Final, sequence, channels, state, DIM, STATE)
 
 
-@triton.jit(do_not_specialize=["length", "chunks", "span", "segments"])
-def ssd_sweep(
-    X: tl.tensor, x_strides: tl.tuple, B: tl.tensor, b_strides: tl.tuple, C: tl.tensor, c_strides: tl.tuple,
-    Y: tl.tensor, y_strides: tl.tuple, Initial: tl.tensor, Final: tl.tensor, D: tl.tensor, Documents: tl.tensor,
-    States: tl.tensor, state_strides: tl.tuple, DY: tl.tensor, dy_strides: tl.tuple, DStates: tl.tensor,
-    dstate_strides: tl.tuple, DFinal: tl.tensor, DInitial: tl.tensor, Factors: tl.tensor, Summaries: tl.tensor,
-    SummaryDecays: tl.tensor, length: int, chunks: int, span: int, segments: int, HEADS: tl.constexpr,
-    GROUP: tl.constexpr, DIM: tl.constexpr, STATE: tl.constexpr, BLOCK_STATE: tl.constexpr, CHANNELS: tl.constexpr,
-    CHUNK: tl.constexpr, STAGES: tl.constexpr, SUMMARISE: tl.constexpr,
-) -> None:  # fmt: skip
-    sizes = (length, chunks, span, segments)
-    # For a backward pass both directions share the launch, so that each hides the other's latency.
-    if DY is None or tl.program_id(1) == 0:
-        _walk(
-            tl.program_id(0), X, x_strides, B, b_strides, States, state_strides, Initial, Final, C, c_strides, Y,
-            y_strides, D, Documents, Factors, Summaries, SummaryDecays, sizes, HEADS, GROUP, DIM, STATE, BLOCK_STATE,
-            CHANNELS, CHUNK, STAGES, SUMMARISE, REVERSE=0,
-        )  # fmt: skip
-    else:
-        _walk(
-            tl.program_id(0), DY, dy_strides, C, c_strides, DStates, dstate_strides, DFinal, DInitial, None, None,
-            None, None, None, None, Factors, Summaries, SummaryDecays, sizes, HEADS, GROUP, DIM, STATE, BLOCK_STATE,
-            CHANNELS, CHUNK, STAGES, SUMMARISE, REVERSE=1,
-        )  # fmt: skip
-
-
 def sweep(
-    x: Tensor, B: Tensor, C: Tensor, initial: Tensor | None, factors: Tensor, config: Config, *,
-    y: Tensor | None = None, final: Tensor | None = None, D: Tensor | None = None, documents: Tensor | None = None,
-    dy: Tensor | None = None, dfinal: Tensor | None = None, states: Tensor | None = None, dstates: Tensor | None = None,
-    dinitial: Tensor | None = None,
+    x: Tensor, B: Tensor, factors: Tensor, config: Config, initial: Tensor | None, final: Tensor, states: Tensor | None,
+    *, y: Tensor | None = None, C: Tensor | None = None, D: Tensor | None = None, documents: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Fill `y` and `final`; or, given `dy` and `dfinal`, fill `states`, `dstates` and `dinitial`.
-
-    The first two are [batch * heads, chunks, head_dim, state].
-    """
+    """Fill `final`, and `states` [batch * heads, chunks, head_dim, state] if given. Without `y` it runs in reverse."""
     batch, heads, length, dim = x.shape
-    chunks, state, directions = factors.shape[2], B.shape[3], 1 if dy is None else 2
+    chunks, state, launches = factors.shape[2], B.shape[3], config.launches
     programs = batch * heads * ceil_div(dim, config.channels)
-    span = segment_chunks(x.device, programs * directions, chunks, config.chunk)
+    few = has_few_heads(x.device, programs)
+    span = segment_chunks(x.device, programs, chunks, config.chunk) if few else chunks
     segments = ceil_div(chunks, span)
-    # Where heads are few, segments run side by side: each first sums up what it does to a zero state.
     summaries = summary_decays = factors
     if segments > 1:
-        summaries = factors.new_empty(batch, heads, 2, segments, dim, state)
-        summary_decays = factors.new_empty(batch, heads, 2, segments)
+        summaries = factors.new_empty(batch, heads, segments, dim, state)
+        summary_decays = factors.new_empty(batch, heads, segments)
 
-    def source(tensor: Tensor | None, tokens: int = config.chunk, columns: int = config.channels) -> tuple:
+    def source(tensor: Tensor | None, tokens: int, columns: int) -> tuple:
         return (None, None) if tensor is None else token_source(tensor, tokens, columns, config.descriptors)
 
-    inputs, dy_source = (*source(x), *source(B, columns=config.state), *source(C, columns=config.state)), source(dy)
+    inputs = (*source(x, config.chunk, config.channels), *source(B, config.chunk, config.state))
 
     def launch(count: int, how: Launch, *tensors: object, summarise: bool) -> None:
-        ssd_sweep[(programs * count, directions)](
+        ssd_sweep[(programs * count,)](
             *inputs, *tensors, factors, summaries, summary_decays, length, chunks, span, segments, heads,
-            heads // B.shape[1], dim, state, config.state, config.channels, config.chunk, how.stages, summarise,
-            num_warps=how.warps, num_stages=how.stages,
+            heads // B.shape[1], dim, state, config.state, config.channels, config.chunk, how.stages, y is None,
+            summarise, num_warps=how.warps, num_stages=how.stages,
         )  # fmt: skip
 
-    launches = config.launches
-    if segments > 1:
-        launch(segments - 1, launches.states, *[None] * 8, *dy_source, *[None] * 4, summarise=True)
-    crowded = programs * segments > hardware(x.device).processors
+    if few:
+        # Segments run side by side, so each first sums up what it does to a zero state. With one segment the grid is
+        # empty, and the launch only makes sure that no later length has to compile.
+        launch(segments - 1, launches.states, *[None] * 10, summarise=True)
+    crowded = few or programs > hardware(x.device).processors
     how = launches.states if y is None else launches.crowded_outputs if crowded else launches.outputs
     launch(
-        segments, how, *source(y), initial, final, D, documents, *source(states, config.channels, config.state),
-        *dy_source, *source(dstates, config.channels, config.state), dfinal, dinitial, summarise=False,
+        segments, how, *source(C, config.chunk, config.state), *source(y, config.chunk, config.channels),
+        *source(states, config.channels, config.state), D, documents, initial, final, summarise=False,
     )  # fmt: skip
