@@ -25,11 +25,12 @@ def main(text: Path, source: str = "HuggingFaceTB/SmolLM2-135M", trials: int = 1
         teacher, hybrid = (AutoModelForCausalLM.from_pretrained(path).to(device) for path in (source, folder))
 
     def measure(name, model, baseline=None):
-        value, found = perplexity(model, ids), recall(model, tokenizer, ids, recall_tokens, trials)
-        print(f"{name:12} perplexity {value:.2f} ({value / (baseline or value):.3f}x), recall {found}/{trials}")
+        value = perplexity(model, ids)
+        found = [recall(model, tokenizer, ids, recall_tokens, trials, asks=asks) for asks in (False, True)]
+        print(f"{name:12} perplexity {value:.2f} ({value / (baseline or value):.3f}x), recall {found} of {trials}")
         return value
 
-    print(f"Targets: {PERPLEXITY_TARGET}x, and {RECALL_TARGET:.0%} at {recall_tokens} tokens")
+    print(f"Targets: {PERPLEXITY_TARGET}x, and {RECALL_TARGET:.0%} at {recall_tokens} tokens (cued, and asked)")
     print(f"Parameters: {hybrid.num_parameters() / teacher.num_parameters():.3f}x the teacher's")
     baseline = measure("teacher", teacher)
     measure("hybrid", hybrid, baseline)

@@ -24,17 +24,22 @@ def recall(
     tokens: int,
     trials: int,
     seed: int = 1,
+    asks: bool = False,
 ) -> int:
-    """In how many trials greedy decoding gives back a five-digit code, planted at evenly spread depths in `filler`."""
+    """In how many trials greedy decoding gives back a five-digit code, planted at evenly spread depths in `filler`.
+
+    The text ends with the start of the code's sentence; if `asks`, with a question before that.
+    """
 
     def encode(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False).input_ids
 
+    prompt = "\nWhat is the secret code? The secret code is" if asks else "\nThe secret code is"
     rng, found = random.Random(seed), 0
     for trial in range(trials):
         code = rng.randrange(10_000, 100_000)
-        needle, question = encode(f"\nThe secret code is {code}. Remember it.\n"), encode("\nThe secret code is")
-        answer = encode(f"\nThe secret code is {code}")[len(question) :]
+        needle, question = encode(f"\nThe secret code is {code}. Remember it.\n"), encode(prompt)
+        answer = encode(f"{prompt} {code}")[len(question) :]
         length = tokens - len(needle) - len(question)
         start, depth = rng.randrange(len(filler) - length), int(length * (trial + 0.5) / trials)
         ids = filler[start : start + depth] + needle + filler[start + depth : start + length] + question + answer[:-1]

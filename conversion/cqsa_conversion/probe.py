@@ -1,8 +1,11 @@
 """Runs any mix of the teacher's layers and their replacements on the built-in calibration text."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Iterator
 
+import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.sample import calibration_row
@@ -12,20 +15,30 @@ from hf_cqsa.compat import CACHE
 from hf_cqsa.hybrid.inputs import PACKING_KEYWORDS, prepare
 from hf_cqsa.hybrid.layer import CQSAHybridLayer
 
+# The share of the score that goes to look-ups alone. Prose is most of the row, and hardly shows a loss of recall.
+RECALL_SHARE = 0.23
+# Logits come this many tokens at a time: on a CPU, allocating them all takes as long as computing them.
+LOGIT_TOKENS = 128
+
 
 class Probe:
     def __init__(self, teacher: Teacher, config: CQSAHybridConfig, replacements: list[CQSAHybridLayer]) -> None:
         self.model, self.replacements = teacher.model, replacements
         row = calibration_row(teacher.tokenizer, config.max_position_embeddings)
-        ids, positions = (x.to(self.model.device) for x in row)
+        ids, positions, recalls = (x.to(self.model.device) for x in row)
+        # Early tokens lie within the window, and tell nothing about it.
+        self.scored = slice(ids.shape[1] // 3, None)
+        recalls = recalls[0, self.scored]
+        self.weights = (1 - RECALL_SHARE) / recalls.numel() + RECALL_SHARE * recalls / recalls.sum().clamp(min=1)
         embeds = self.model.model.embed_tokens(ids)
         self.rotation = self.model.model.rotary_emb(embeds, positions)
         self.piece = prepare(config, embeds, None, positions, None, False, dict.fromkeys(PACKING_KEYWORDS)).pieces[0]
         self.layers = range(len(replacements))
         # The input of each layer, then the output of the last.
         self.teacher_states = self.states(self.layers, [embeds])
-        self.teacher_log_probs = self._log_probs(self.teacher_states[-1])
-        if not self.teacher_log_probs.isfinite().all():
+        self.teacher_probs = [logits.softmax(-1) for logits in self._logits(self.teacher_states[-1])]
+        self.entropy = self._cross_entropy(self.teacher_states[-1])
+        if not math.isfinite(self.entropy):
             raise ConversionError("The source's predictions are not finite. Check that its weights are intact.")
 
     def states(self, kept: Collection[int], known: list[Tensor]) -> list[Tensor]:
@@ -40,11 +53,14 @@ class Probe:
         return states
 
     def divergence(self, states: list[Tensor]) -> float:
-        """The mean KL divergence from the teacher's predictions."""
-        teacher = self.teacher_log_probs
-        return float((teacher.exp() * (teacher - self._log_probs(states[-1]))).sum(-1).mean())
+        """The weighted mean KL divergence from the teacher's predictions."""
+        return self._cross_entropy(states[-1]) - self.entropy
 
-    def _log_probs(self, hidden_states: Tensor) -> Tensor:
-        # Early tokens lie within the window, and tell nothing about it.
-        late = hidden_states[:, hidden_states.shape[1] // 3 :]
-        return self.model.lm_head(self.model.model.norm(late)).float().log_softmax(-1)
+    def _cross_entropy(self, hidden_states: Tensor) -> float:
+        pieces = zip(self._logits(hidden_states), self.teacher_probs, strict=True)
+        losses = torch.cat([cross_entropy(logits, probs, reduction="none") for logits, probs in pieces])
+        return float(losses @ self.weights)
+
+    def _logits(self, hidden_states: Tensor) -> Iterator[Tensor]:
+        for piece in self.model.model.norm(hidden_states[0, self.scored]).split(LOGIT_TOKENS):
+            yield self.model.lm_head(piece).float()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cqsa_kernels.attention.rule import UNBOUNDED
-from hf_cqsa.attention import planner
+from hf_cqsa.attention import native, planner
 from hf_cqsa.attention.attend import attend, make_call
 from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.layout import is_token_major
@@ -67,6 +67,13 @@ def attention(
     Returns:
         [batch, heads, queries, value_dim], where the inputs live. A query that sees no key gets zeros.
     """
+    # Describing a short call takes as long as running it, so one with no options tries PyTorch's kernels first.
+    bare = attn_mask is memory_budget is window is seq_idx is softcap is sinks is out is device is None
+    bare = bare and schedule is quorum_size is depth is scale is None and not (dropout_p or query_offset)
+    if bare and _runs_as_given(q, k, v, enable_gqa):
+        result = native.attend_directly(q, k, v, is_causal, None, None)
+        if result is not None:
+            return result
     call = _checked_call(
         q,
         k,
@@ -164,6 +171,12 @@ def _checked_call(
     if out is not None:
         _check_out(out, result_shape, call)
     return call
+
+
+def _runs_as_given(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled() or not (q.is_cuda and q.dim() == k.dim() == 4):
+        return False
+    return q.get_device() == k.get_device() == v.get_device() and (enable_gqa or q.shape[1] == k.shape[1])
 
 
 def _four_axes(x: Tensor) -> Tensor:

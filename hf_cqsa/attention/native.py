@@ -36,34 +36,36 @@ def is_plain(rule: ScoreRule) -> bool:
     return rule.scale > 0 and all(extra is None for extra in extras)
 
 
-def attend_directly(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, budget: int | None) -> Tensor | None:
-    """A whole call with PyTorch's autograd and none of ours, if that is the fastest way and surely fits."""
-    if INTERPRETED or q.shape[3] != v.shape[3]:
+def attend_directly(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, budget: int | None
+) -> Tensor | None:
+    """A whole call with PyTorch's autograd and none of ours, if that is the fastest way and surely fits.
+
+    On a GPU the inputs need only have four axes: PyTorch's own checks turn down what is wrong with them.
+    """
+    (batch, heads, n_queries, dim), key_shape = q.shape, k.shape
+    n_keys, elements = key_shape[2], batch * heads * n_queries * dim
+    if INTERPRETED or key_shape != v.shape or (causal and n_queries != n_keys) or not (elements and n_keys):
         return None
-    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    trains = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
     # Gradients in fp32, with K and V repeated for each head, and padded copies: more than any route here takes.
-    workspace = 20 * q.numel() + 12 * k.numel() * (q.shape[1] // k.shape[1]) if trains else 12 * q.numel()
-    if q.is_cpu:
-        fused = q.stride(3) == k.stride(3) == v.stride(3) == 1 and torch.backends.cuda.flash_sdp_enabled()
+    workspace = 20 * elements + 12 * batch * heads * n_keys * dim if trains else 12 * elements
+    if not q.is_cuda:
+        fused = q.is_cpu and q.stride(3) == k.stride(3) == v.stride(3) == 1 and torch.backends.cuda.flash_sdp_enabled()
         if fused and (budget is None or workspace + CPU_THREAD_BYTES * torch.get_num_threads() <= budget):
             return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
         return None
-    if not q.is_cuda or workspace + FLASH_SLACK > (
-        DIRECT_GPU_BYTES if budget is None else min(DIRECT_GPU_BYTES, budget)
-    ):
+    if workspace + FLASH_SLACK > (DIRECT_GPU_BYTES if budget is None else min(DIRECT_GPU_BYTES, budget)):
         return None
-    n_queries, n_keys = q.shape[2], k.shape[2]
-    products, padding = q.numel() * n_keys, -n_queries % CUDNN_ROUND_TOKENS
-    long = min(n_queries, n_keys) >= CUDNN_TOKENS
+    products, padding = elements * n_keys, -n_queries % CUDNN_ROUND_TOKENS
+    as_it_is = (n_queries >= CUDNN_TOKENS and n_keys >= CUDNN_TOKENS) or (n_queries == n_keys and not padding)
     # cuDNN's backward pass gains more than padding costs, and under a causal mask no query sees the padding.
     pads = trains and causal and products >= LAUNCH_BOUND_PRODUCTS // 4 and n_queries > 2 * CUDNN_ROUND_TOKENS
-    if (long or pads or (n_queries == n_keys and not padding)) and cudnn_accepts(q, k, v, causal):
-        if long or not padding:
-            return torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)[0]
-        q, k, v = (pad(x, (0, 0, 0, padding)) for x in (q, k, v))
-        return torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True, scale=scale)[0][
-            :, :, :n_queries
-        ]
+    if (as_it_is or pads) and cudnn_accepts(q, k, v, causal):
+        if not as_it_is:
+            q, k, v = (pad(x, (0, 0, 0, padding)) for x in (q, k, v))
+        out = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)[0]
+        return out if as_it_is else out[:, :, :n_queries]
     launch_bound = products < LAUNCH_BOUND_PRODUCTS
     if launch_bound and _aligned(q, k, v) and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
         return torch._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[0]
@@ -135,6 +137,6 @@ def _aligned(*tensors: Tensor) -> bool:
     """Both libraries load 16 bytes at a time, and PyTorch does not check that they can."""
     for x in tensors:
         batch, head, token, _ = x.stride()
-        if (batch | head | token | x.shape[3]) % 8 or x.data_ptr() % 16 or not (batch and head and token):
+        if (batch | head | token) % 8 or x.data_ptr() % 16 or not (batch and head and token):
             return False
-    return True
+    return tensors[0].shape[3] % 8 == 0

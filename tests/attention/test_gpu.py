@@ -39,6 +39,14 @@ def test_direct_routes(tokens):
     assert_matches(attention, naive_attention, inputs, torch.bfloat16)
 
 
+@pytest.mark.parametrize("tokens", [100, 256])
+@pytest.mark.parametrize("wrong", [{"batch": 3}, {"dim": 32}, {"kv_heads": 3}, {"dtype": torch.float16}], ids=str)
+def test_the_shortcut_takes_no_bad_call(tokens, wrong):
+    good = {"device": "cuda", "dtype": torch.bfloat16, "queries": tokens, "dim": 64}
+    with pytest.raises((ValueError, TypeError), match=r"q, k and v|KV heads|must agree"):
+        attention(**qkv(**good | wrong) | {"q": qkv(**good)["q"]})
+
+
 @pytest.mark.parametrize("name", ["causal", "window", "packed", "padding"])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_large_blocks_and_descriptors(name, dim):

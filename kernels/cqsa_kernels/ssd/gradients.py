@@ -56,6 +56,7 @@ def _through_states(
         weights = tl.load(Chunk + (WRITING if Others is None else ENTERING) * CHUNK + t)
         x = load_tokens(X, x_strides, (batch, sequence % HEADS, first, column), length, DIM, CHUNK, CHANNELS)
         state = load_tokens(States, state_strides, (sequence, chunk, column, 0), DIM, STATE, CHANNELS, BLOCK_STATE)
+        db = dot((x * weights[:, None]).to(x.dtype), state, db)
         by_token = tl.sum(dot(b, state.T) * x, 1)
         if Others is None:
             tl.store(Token + decay.WRITTEN, by_token)
@@ -66,7 +67,6 @@ def _through_states(
             if CHANNELS != CHUNK:
                 passing = tl.where(t == 0, tl.sum(passing), 0.0)
             _store_pair(Token + decay.CARRIED, by_token * weights, passing)
-        db = dot((x * weights[:, None]).to(x.dtype), state, db)
     store_tokens(DB, db_strides, (batch, group * shares + share, first, 0), length, STATE, db)
 
 
