@@ -1,5 +1,6 @@
 """`hf_cqsa.attention` beside PyTorch's SDPA and stream-cqsa, in bf16."""
 
+import time
 from functools import partial
 
 import torch
@@ -58,23 +59,23 @@ def peer():
     run = partial(stream_cqsa.attention, is_causal=True, kernel="triton", verbose=False)
     run(*(x[:, :, : 2**17].contiguous() for x in inputs))
     for name, options in (("default", {}), ("1 GiB", {"hardware": {"cuda:0": "1GiB", "host": "100GiB"}})):
-        time, gib = seconds_and_gib(partial(run, *inputs, **options))
-        report(f"stream-cqsa, 1M tokens, pinned, {name}", "peer", seconds=time, gib=gib)
+        took, gib = seconds_and_gib(partial(run, *inputs, **options))
+        report(f"stream-cqsa, 1M tokens, pinned, {name}", "peer", seconds=took, gib=gib)
 
 
 def sixteen_million():
     tokens = 2**24
     resident = qkv(tokens, 1, 1, 64)
     inputs, results = [x.cpu() for x in resident], []
-    time, gib = seconds_and_gib(lambda: results.append(cqsa(*inputs, memory_budget="1GiB")))
+    took, gib = seconds_and_gib(lambda: results.append(cqsa(*inputs, memory_budget="1GiB")))
     q, k, v = (x[0, 0].double() for x in resident)
     errors = []
     for row in [0, 1, tokens - 1, *torch.randint(tokens, (29,)).tolist()]:
         exact = (k[: row + 1] @ q[row] / 8).softmax(0) @ v[: row + 1]
         errors.append(float((results[0][0, 0, row].to(exact) - exact).norm() / exact.norm()))
-    tflops = 2 * tokens**2 * 64 / time / 1e12
+    tflops = 2 * tokens**2 * 64 / took / 1e12
     report(
-        "16M tokens, pageable", "400 TFLOP/s in 1 GiB", tflops=tflops, seconds=time, gib=gib, worst_error=max(errors)
+        "16M tokens, pageable", "400 TFLOP/s in 1 GiB", tflops=tflops, seconds=took, gib=gib, worst_error=max(errors)
     )
 
 
@@ -131,6 +132,14 @@ def kernel():
         )
 
 
+def planning():
+    q = torch.empty(1, 8, 2**30, 64, dtype=torch.bfloat16, device="meta")
+    start = time.perf_counter()
+    plan = hf_cqsa.plan(q, q, q, is_causal=True, memory_budget="24GiB")
+    next(plan.tasks())
+    report("planning 2^30 tokens in 24 GiB", "1 s", seconds=time.perf_counter() - start, tasks=plan.num_tasks)
+
+
 def error():
     def run(function, inputs, dout):
         inputs = trained(inputs)
@@ -150,4 +159,4 @@ def error():
 
 
 if __name__ == "__main__":
-    command_line(host, host_backward, peer, sixteen_million, resident, short, kernel, error)
+    command_line(host, host_backward, peer, sixteen_million, resident, short, kernel, planning, error)

@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from cqsa_conversion.evaluation import cache_bytes
 from hf_cqsa.compat import CACHE
 
-FACT = "The keeper of the lighthouse is called Marisol, and the code for its door is 48213."
-QUESTION = "What is the code for the door of the lighthouse?"
+FACT = "The phone number of the lighthouse is 48213."
+QUESTION = "What is the phone number of the lighthouse?"
 
 
 def harbour_log(days: int) -> str:

@@ -41,11 +41,12 @@ def attend_directly(
 ) -> Tensor | None:
     """A whole call with PyTorch's autograd and none of ours, if that is the fastest way and surely fits.
 
-    On a GPU the inputs need only have four axes: PyTorch's own checks turn down what is wrong with them.
+    On a GPU the inputs need only have four axes: PyTorch's own checks turn down whatever else is wrong.
     """
     (batch, heads, n_queries, dim), key_shape = q.shape, k.shape
     n_keys, elements = key_shape[2], batch * heads * n_queries * dim
-    if INTERPRETED or key_shape != v.shape or (causal and n_queries != n_keys) or not (elements and n_keys):
+    matching = key_shape == v.shape and key_shape[0] == batch and key_shape[3] == dim
+    if INTERPRETED or not matching or (causal and n_queries != n_keys) or not (elements and n_keys):
         return None
     trains = (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled()
     # Gradients in fp32, with K and V repeated for each head, and padded copies: more than any route here takes.
