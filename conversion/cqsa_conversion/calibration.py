@@ -13,8 +13,8 @@ from hf_cqsa.hybrid.tokens import Piece
 # The distances, in tokens, over which a head may decay to 1/e.
 HORIZONS = (2, 8, 32, 128, 512)
 GATE = 2.0
-# What a window misses depends on the length of the context, so a fit on a short text is only partly believed.
-TRUST_BESIDE_WINDOW = 0.25
+# What is missing depends on the text and its length, so a fit on one short row is only partly believed.
+TRUST = 0.25
 # No head is silent, which would leave it without gradients: each gives at least this share of what is missing.
 FLOOR = 0.005
 
@@ -46,7 +46,7 @@ def calibrate(probe: Probe, layer: int) -> None:
     # A pruned head has no output of its own to measure by.
     sizes = heads.norm(dim=1)
     floor = FLOOR * missing.norm() / sizes.maximum(sizes.mean()).clamp(min=1e-30)
-    scales = scales.clamp(min=0) * (1 if student.self_attn is None else TRUST_BESIDE_WINDOW) + floor
+    scales = scales.clamp(min=0) * TRUST + floor
     mixer.norm.weight.copy_(scales.repeat_interleave(len(mixer.norm.weight) // mixer.shape.heads))
 
 

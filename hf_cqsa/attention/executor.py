@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -145,15 +145,10 @@ def _run(
         for region in set(everywhere).difference(map(lane.region_of, itertools.chain.from_iterable(tasks))):
             lane.fill(region)
     link = Link(call.device) if work.on_host or work.lse_on_host or split.spills else None
-    progress = tqdm(
-        total=len(tasks),
-        desc="attention backward" if work.backward else "attention",
-        unit="task",
-        leave=False,
-        delay=PROGRESS_SECONDS,
-        disable=plan.estimated_seconds < PROGRESS_SECONDS / 5,
-    )
-    with progress:
+    # Long calls leave `disable` alone, so that TQDM_DISABLE still has its say.
+    quiet: dict[str, Any] = {"disable": True} if plan.estimated_seconds < PROGRESS_SECONDS / 5 else {}
+    name = "attention backward" if work.backward else "attention"
+    with tqdm(total=len(tasks), desc=name, unit="task", leave=False, delay=PROGRESS_SECONDS, **quiet) as progress:
         try:
             run_tasks(tasks, lanes, compute, link, split.spills, progress.update)
         finally:

@@ -1,7 +1,10 @@
 """Measured memory against the budget, and running out of it."""
 
+from functools import partialmethod
+
 import pytest
 import torch
+from tqdm import tqdm
 
 import hf_cqsa
 from attention_cases import case, qkv
@@ -97,3 +100,7 @@ def test_a_long_call_shows_progress(capsys, monkeypatch):
     monkeypatch.setattr(executor, "PROGRESS_SECONDS", 0)
     hf_cqsa.attention(**qkv("cpu", torch.float32), enable_gqa=True, quorum_size=7)
     assert "attention:" in capsys.readouterr().err
+    # This is how TQDM_DISABLE takes effect.
+    monkeypatch.setattr(tqdm, "__init__", partialmethod(tqdm.__init__, disable=True))
+    hf_cqsa.attention(**qkv("cpu", torch.float32), enable_gqa=True, quorum_size=7)
+    assert not capsys.readouterr().err

@@ -55,7 +55,7 @@ def attention(dtype, dim, queries=200, everything=False):
 def scan(dtype, state, length=200):
     from cqsa_kernels.ssd import ssd
 
-    x, B = (torch.empty(1, length, *shape, dtype=dtype, requires_grad=True) for shape in ((4, 64), (2, state)))
+    x, B = (torch.empty(1, length, *shape, dtype=dtype, requires_grad=length > 1) for shape in ((4, 64), (2, state)))
     dt, A, initial = torch.empty(1, length, 4), torch.empty(4), torch.empty(1, 4, 64, state)
     y, _ = ssd(x, dt, A, B, B, A, initial, torch.zeros(1, length, dtype=torch.int64))
     if length > 1:
