@@ -35,7 +35,7 @@ class Gradients(NamedTuple):
 def forward(call: Call, plan: PassPlan, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """The output, and the log-sum-exp if a backward pass will need it."""
     work, q, k, v = plan.work, call.q, call.k, call.v
-    whole = plan.split.is_whole(work) and call.blocks is None
+    whole = _runs_whole(call, plan)
     if whole and out is None and (causal := _cudnn_causality(plan, q, k, v, call.rule)) is not None:
         return native.cudnn_forward(q, k, v, causal, call.rule.scale)
     out = empty_result(q, work.value_dim, call.token_major) if out is None else out
@@ -65,7 +65,7 @@ def forward(call: Call, plan: PassPlan, out: Tensor | None = None) -> tuple[Tens
 
 def backward(call: Call, plan: PassPlan, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
     work, q, k, v = plan.work, call.q, call.k, call.v
-    whole = plan.split.is_whole(work) and call.blocks is None
+    whole = _runs_whole(call, plan)
     if whole and (causal := _cudnn_causality(plan, q, k, v, call.rule)) is not None:
         return Gradients(*native.cudnn_backward(q, k, v, out, lse, dout, causal, call.rule.scale))
     dq, dk, dv = map(empty_gradient, (q, k, v))
@@ -99,6 +99,11 @@ def backward(call: Call, plan: PassPlan, out: Tensor, lse: Tensor, dout: Tensor)
         key_sums = [_sum_into(dk, query_chunks), _sum_into(dv, query_chunks)]
         _run(call, plan, compute, ([q, out, lse, dout], [_sum_into(dq, key_chunks)]), ([k, v], key_sums))
     return Gradients(dq, dk, dv, dbias, dsinks)
+
+
+def _runs_whole(call: Call, plan: PassPlan) -> bool:
+    """A mask function is evaluated tile by tile, even where there is only one."""
+    return plan.split.is_whole(plan.work) and call.blocks is None
 
 
 def _kernel_forward(
@@ -144,7 +149,7 @@ def _run(
     for lane, everywhere in zip(lanes, regions(work, split), strict=True):
         for region in set(everywhere).difference(map(lane.region_of, itertools.chain.from_iterable(tasks))):
             lane.fill(region)
-    link = Link(call.device) if work.on_host or work.lse_on_host or split.spills else None
+    link = Link(call.device) if split.crosses_link(work) else None
     # Long calls leave `disable` alone, so that TQDM_DISABLE still has its say.
     quiet: dict[str, Any] = {"disable": True} if plan.estimated_seconds < PROGRESS_SECONDS / 5 else {}
     name = "attention backward" if work.backward else "attention"

@@ -62,7 +62,7 @@ def device_bytes(work: Workload, split: Split) -> int:
 
     total = allocated(*_call_tensors(work), *_tile_tensors(work, split))
     # While one task runs, the one before it leaves or the one after it arrives.
-    overlapped = (work.on_host or work.lse_on_host or split.spills) and not _is_one_task(work, split)
+    overlapped = split.crosses_link(work) and not split.is_one_tile(work)
     for side in sides(work, split):
         live = side.held * (2 if overlapped else 1)
         waiting = side.chunks - side.held if side.revisited and not split.spills else 0
@@ -72,14 +72,10 @@ def device_bytes(work: Workload, split: Split) -> int:
 
 def host_bytes(work: Workload, split: Split) -> int:
     """Host memory that a pass on a GPU takes beyond its inputs and results."""
-    if not (work.on_host or work.lse_on_host or split.spills):
+    if not split.crosses_link(work):
         return 0
     spilled = sum(side.chunks * sum(side.sums) for side in sides(work, split) if side.revisited and split.spills)
     return RING_BYTES + spilled + (work.lse_bytes if work.lse_on_host else 0)
-
-
-def _is_one_task(work: Workload, split: Split) -> bool:
-    return split.groups(work) == 1 and split.chunks(work) == (1, 1)
 
 
 def _call_tensors(work: Workload) -> list[int]:

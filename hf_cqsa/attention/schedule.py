@@ -46,10 +46,16 @@ class Split:
     def chunks(self, work: Workload) -> tuple[int, int]:
         return ceil_div(work.n_queries, self.query_chunk), ceil_div(work.n_keys, self.key_chunk)
 
+    def is_one_tile(self, work: Workload) -> bool:
+        return self.groups(work) == 1 and self.chunks(work) == (1, 1)
+
     def is_whole(self, work: Workload) -> bool:
         """Whether a single tile runs on the caller's tensors, with nothing staged."""
-        single = self.groups(work) == 1 and self.chunks(work) == (1, 1)
-        return single and not (work.on_host or work.lse_on_host)
+        return self.is_one_tile(work) and not (work.on_host or work.lse_on_host)
+
+    def crosses_link(self, work: Workload) -> bool:
+        """Whether the pass copies anything between host and device."""
+        return work.on_host or work.lse_on_host or self.spills
 
 
 def tasks(work: Workload, split: Split) -> Iterator[Task]:
