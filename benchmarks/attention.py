@@ -140,6 +140,17 @@ def planning():
     report("planning 2^30 tokens in 24 GiB", "1 s", seconds=time.perf_counter() - start, tasks=plan.num_tasks)
 
 
+def billion():
+    """A projection: the plan for 2^30 tokens, at the speed of a few of its tasks run from host memory."""
+    tokens, samples, q = 2**30, 2, torch.empty(1, 8, 2**30, 64, dtype=torch.bfloat16, device="meta")
+    split = hf_cqsa.plan(q, q, q, is_causal=True, memory_budget="24GiB").forward.split
+    heads, keys = split.kv_heads, samples * split.key_chunk
+    inputs = qkv(split.query_chunk, heads, heads, 64)[0].cpu(), *(x.cpu() for x in qkv(keys, heads, heads, 64)[1:])
+    took = seconds(partial(cqsa, *inputs, is_causal=False, memory_budget="24GiB"))
+    days = took * (8 * tokens**2 / 2) / (heads * split.query_chunk * keys) / 86400
+    report("2^30 tokens, projected", "none", days=days, sample_seconds=took, tile=(split.query_chunk, split.key_chunk))
+
+
 def error():
     def run(function, inputs, dout):
         inputs = trained(inputs)
@@ -159,4 +170,4 @@ def error():
 
 
 if __name__ == "__main__":
-    command_line(host, host_backward, peer, sixteen_million, resident, short, kernel, planning, error)
+    command_line(host, host_backward, peer, sixteen_million, resident, short, kernel, planning, billion, error)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from cqsa_kernels.attention.configs import LONGEST_SUM
 from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.dispatch import INTERPRETED, hardware
 from hf_cqsa.attention.layout import is_token_major, laid_out
@@ -56,7 +57,8 @@ def attend_directly(
         if fused and (budget is None or workspace + CPU_THREAD_BYTES * torch.get_num_threads() <= budget):
             return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
         return None
-    if workspace + FLASH_SLACK > (DIRECT_GPU_BYTES if budget is None else min(DIRECT_GPU_BYTES, budget)):
+    room = DIRECT_GPU_BYTES if budget is None else min(DIRECT_GPU_BYTES, budget)
+    if workspace + FLASH_SLACK > room or n_keys > LONGEST_SUM:
         return None
     products, padding = elements * n_keys, -n_queries % CUDNN_ROUND_TOKENS
     as_it_is = (n_queries >= CUDNN_TOKENS and n_keys >= CUDNN_TOKENS) or (n_queries == n_keys and not padding)

@@ -131,13 +131,11 @@ def plan_pass(work: Workload, limits: Limits) -> PassPlan:
         whole = Split.whole(work)
         if memory.device_bytes(work, whole) > room or limits != Limits():
             room += _minimum(work, limits)
-    elif work.on_host:
-        room = max(free_budget(work.device), _minimum(work, limits))
-    elif limits == Limits():
+    elif not work.on_host and limits == Limits() and Split.whole(work).is_accurate(work):
         # The kernel needs next to nothing here. Asking the driver what is free would cost more than a short call.
         return PassPlan(work, Split.whole(work))
     else:
-        room = free_budget(work.device)
+        room = max(free_budget(work.device), _minimum(work, limits))
     return _plan(work, limits._replace(budget=room))
 
 
@@ -173,7 +171,12 @@ def _place_lse(work: Workload, limits: Limits) -> Workload:
 @functools.lru_cache(maxsize=256)
 def _minimum(work: Workload, limits: Limits) -> int:
     # Memory grows with the group, so the smallest one has the minimum.
-    splits = itertools.chain.from_iterable(_families(work, limits, [(1, 1)]))
+    splits = list(itertools.chain.from_iterable(_families(work, limits, [(1, 1)])))
+    if not splits:
+        raise ValueError(
+            f"This quorum_size and depth leave chunks of {work.n_queries:,} tokens too long to sum accurately in "
+            f"{work.dtype}. Raise one of them, or leave them to the planner."
+        )
     return min(memory.device_bytes(work, split) for split in splits)
 
 
@@ -200,7 +203,8 @@ def _families(work: Workload, limits: Limits, groups: list[tuple[int, int]]) -> 
 
     def splits(cuts: list[Cut], may_spill: bool) -> Iterator[Split]:
         options = itertools.product(groups, cuts, accelerations, (False, True) if may_spill else (False,))
-        return (Split(rows, heads, *cut, fast, spills) for (rows, heads), cut, fast, spills in options)
+        every = (Split(rows, heads, *cut, fast, spills) for (rows, heads), cut, fast, spills in options)
+        return (split for split in every if split.is_accurate(work))
 
     heads = splits([(work.n_queries, work.n_keys, None, 1)], may_spill=False)
     quorums = splits(_quorum_cuts(work, limits), on_gpu)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cqsa_kernels.attention import configs
 from cqsa_kernels.dispatch import ceil_div
 from hf_cqsa.attention.quorums import ChunkPair, quorum_tasks
 from hf_cqsa.attention.workload import Workload
@@ -52,6 +53,15 @@ class Split:
     def is_whole(self, work: Workload) -> bool:
         """Whether a single tile runs on the caller's tensors, with nothing staged."""
         return self.is_one_tile(work) and not (work.on_host or work.lse_on_host)
+
+    def is_accurate(self, work: Workload) -> bool:
+        """Whether every sum that the tensor cores keep is short enough."""
+        if work.dtype.itemsize > 2 or not work.on_kernel:
+            return True
+        if work.backward:
+            return max(self.key_chunk, self.query_chunk * work.heads // work.kv_heads) <= configs.LONGEST_SUM
+        split_by_kernel = self.accelerated and self.query_chunk <= configs.PACKED_QUERIES
+        return split_by_kernel or self.key_chunk <= configs.LONGEST_SUM
 
     def crosses_link(self, work: Workload) -> bool:
         """Whether the pass copies anything between host and device."""

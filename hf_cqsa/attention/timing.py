@@ -1,23 +1,22 @@
 """A rough model of a pass's duration, on an H100 or a small CPU. It ranks plans; it promises nothing."""
 
-import math
-
 import torch
 
 from hf_cqsa.attention import memory, native
 from hf_cqsa.attention.schedule import Split, count_tasks, count_tiles
 from hf_cqsa.attention.workload import Workload
 
-# FLOP/s, counting a backward pass as 2.5 forward passes.
-CUDNN_RATE, KERNEL_RATE, FP32_KERNEL_RATE, GPU_TWIN_RATE, CPU_RATE = 5.4e14, 4.8e14, 4e13, 1e13, 6e10
+# FLOP/s, of a forward pass.
+CUDNN_RATE, KERNEL_RATE, FP32_KERNEL_RATE, GPU_TWIN_RATE, CPU_RATE = 5.8e14, 5.3e14, 4e13, 1e13, 6e10
 HOST_LINK = 2e10  # bytes/s through the pinned ring
 TILE_SECONDS, STAGED_TASK_SECONDS = 1.5e-4, 5e-4
-QUERIES_PER_WAVE = 132 * 128
+BACKWARD_COST = 3.2
+QUERIES_PER_WAVE = 2 * 132 * 128
 
 
 def seconds(work: Workload, split: Split) -> float:
     groups, tiles = split.groups(work), count_tiles(work, split)
-    flops = work.visible_scores() * 2 * (work.dim + work.value_dim) * (2.5 if work.backward else 1)
+    flops = work.visible_scores() * 2 * (work.dim + work.value_dim) * (BACKWARD_COST if work.backward else 1)
     compute = flops / _rate(work, split) + groups * tiles * TILE_SECONDS
     if not (work.on_host or split.spills):
         return compute
@@ -40,6 +39,6 @@ def _rate(work: Workload, split: Split) -> float:
     rate = FP32_KERNEL_RATE if work.dtype == torch.float32 else KERNEL_RATE
     if split.accelerated and native.takes_tiles(work, split.query_chunk, split.key_chunk):
         rate = CUDNN_RATE
-    # A tile's last wave of programs leaves part of the device idle.
+    # A tile's last wave of programs leaves half of the device idle, on average.
     waves = split.rows * split.kv_heads * (work.heads // work.kv_heads) * split.query_chunk / QUERIES_PER_WAVE
-    return rate * waves / math.ceil(waves)
+    return rate * waves / (waves + 0.5)

@@ -91,6 +91,13 @@ def test_a_real_shortage_of_memory(monkeypatch, plans):
     torch.testing.assert_close(actual, expected, atol=2**-7, rtol=2**-7)
 
 
+@pytest.mark.parametrize("queries", [1, 128, 4096])
+def test_a_long_sum_does_not_shrink(queries):
+    k = torch.randn(1, 1, 2**24, 64, dtype=torch.bfloat16, device="cuda")
+    out = attention(torch.randn_like(k[:, :, :queries]), k, torch.ones_like(k))
+    assert (out.float() - 1).abs().max() <= 2**-8
+
+
 def test_offsets_beyond_32_bits():
     wide = torch.empty(4100, 2**19, dtype=torch.bfloat16, device="cuda")
     q, k, v = wide[:, :192].normal_().view(1, 1, 4100, 3, 64).unbind(3)

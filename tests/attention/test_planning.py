@@ -8,6 +8,7 @@ import torch
 import hf_cqsa
 from attention_cases import qkv
 from hf_cqsa.attention.quorums import DIFFERENCE_SETS, chunks_held, quorum_tasks
+from hf_cqsa.attention.workload import Workload
 from hf_cqsa.sizes import parse_size
 
 
@@ -75,6 +76,15 @@ def test_a_billion_tokens_are_listed_lazily(pins):
     assert plan.peak_device_bytes <= 24 * 2**30
     assert plan.num_tasks > 1000
     assert next(plan.tasks())[0].queries.start == 0
+
+
+def test_no_tile_is_too_long_for_the_tensor_cores(monkeypatch):
+    monkeypatch.setattr(Workload, "on_kernel", True)
+    q, k = meta(2**25, requires_grad=True), meta(2**25, heads=1)
+    plan = hf_cqsa.plan(q, k, k, memory_budget="1000GiB", device="cuda")
+    assert max(plan.forward.split.key_chunk, 8 * plan.backward.split.query_chunk) <= 2**20
+    with pytest.raises(ValueError, match="too long to sum"):
+        hf_cqsa.plan(q, k, k, quorum_size=3, depth=1, device="cuda")
 
 
 @pytest.mark.parametrize("grad", [False, True])

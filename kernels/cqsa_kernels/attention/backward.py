@@ -9,7 +9,6 @@ from cqsa_kernels.attention import configs
 from cqsa_kernels.attention.launch import shared_arguments
 from cqsa_kernels.attention.rule import ScoreRule, TileGradients
 from cqsa_kernels.attention.scoring import (
-    as_shift,
     block_count,
     block_ranges,
     dropout_factors,
@@ -20,7 +19,7 @@ from cqsa_kernels.attention.scoring import (
     row_spans,
     score,
 )
-from cqsa_kernels.blocks import dot, load_tokens, offset, store_rows, token_pointers, token_source
+from cqsa_kernels.blocks import LOG2_E, dot, load_tokens, offset, store_rows, token_pointers, token_source
 from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
 
 SIZES = ["batches", "heads", "n_queries", "n_keys", "lower", "upper", "section"]
@@ -47,7 +46,7 @@ def attention_backward_queries(
     dout = load_tokens(DOut, dout_strides, (batch, head, first_query, 0), n_queries, VALUE_DIM, ROWS, BLOCK_VALUE)
     out = load_tokens(Out, out_strides, (batch, head, first_query, 0), n_queries, VALUE_DIM, ROWS, BLOCK_VALUE)
     lse = tl.load(Lse + offset((lse_batch, lse_head), batch, head) + queries, valid, other=-float("inf"))
-    shift = tl.where(lse == -float("inf"), float("inf"), as_shift(lse, RAW))
+    shift = tl.where(lse == -float("inf"), float("inf"), lse * (LOG2_E if RAW else 1.0))
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
     # The key kernel reads both in whole, aligned blocks.
     padded = tl.cdiv(n_queries, PADDING) * PADDING

@@ -10,6 +10,8 @@ from cqsa_kernels.dispatch import block_width, ceil_div, hardware
 PACKED_QUERIES = 64
 MIN_KEYS_PER_SPLIT = 512
 MAX_SPLITS = 64
+# Tensor cores truncate, so a sum over this many tokens in one accumulator shrinks by 0.13%, half a bf16 rounding.
+LONGEST_SUM = 2**20
 L2_BYTES = 2**24
 # Descriptors cost host time on every launch, which tiles with fewer scores than this do not win back.
 DESCRIPTOR_SCORES = 2**26
@@ -69,4 +71,4 @@ def key_splits(device: torch.device, sequences: int, n_queries: int, n_keys: int
     if n_queries > PACKED_QUERIES:
         return 1
     wanted = ceil_div(4 * hardware(device).processors, sequences)
-    return max(1, min(wanted, n_keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS))
+    return max(ceil_div(n_keys, LONGEST_SUM), min(wanted, n_keys // MIN_KEYS_PER_SPLIT, MAX_SPLITS))

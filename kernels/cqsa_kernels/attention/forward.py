@@ -7,10 +7,9 @@ from torch import Tensor
 
 from cqsa_kernels.attention import configs
 from cqsa_kernels.attention.launch import shared_arguments
-from cqsa_kernels.attention.merge import merge
+from cqsa_kernels.attention.merge import merge, store_result
 from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.attention.scoring import (
-    as_shift,
     block_count,
     block_ranges,
     dropout_factors,
@@ -21,7 +20,7 @@ from cqsa_kernels.attention.scoring import (
     row_spans,
     score,
 )
-from cqsa_kernels.blocks import LOG2_E, dot, load_rows, load_tokens, offset, store_rows, token_pointers, token_source
+from cqsa_kernels.blocks import LOG2_E, dot, load_rows, load_tokens, offset, token_pointers, token_source
 from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
 
 LARGEST_TOTAL = tl.constexpr(2.0**48)
@@ -83,13 +82,8 @@ def attention_forward(
     # work. Any shift gives the same softmax until the weights overflow, and then a second attempt follows it.
     attempt = 0
     while attempt < 2:
-        if RESUME:
-            peak = as_shift(tl.load(Lse, valid, other=0.0), RAW)
-            acc = load_rows(Out, valid, out_strides[3], VALUE_DIM, BLOCK_VALUE).to(tl.float32)
-        else:
-            peak = tl.full((ROWS,), -float("inf"), tl.float32)
-            acc = tl.zeros((ROWS, BLOCK_VALUE), tl.float32)
-        total = tl.full((ROWS,), 1.0, tl.float32)
+        peak, total = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.float32)
+        acc = tl.zeros((ROWS, BLOCK_VALUE), tl.float32)
         for band in range(BANDS):
             last_queries = tl.minimum(queries, n_queries - 1)
             start, stop = row_spans(Spans, batches, batch, band, last_queries, n_queries, n_keys, lower, upper, BANDS)
@@ -125,9 +119,8 @@ def attention_forward(
                         acc = dot(weights.to(v.dtype), v, acc)
         attempt += tl.where(tl.max(total) > LARGEST_TOTAL, 1, 2) if FREEZE else 2
 
-    total = tl.where(total == 0, 1.0, total)
-    store_rows(Out, valid, out_strides[3], acc / total[:, None], VALUE_DIM, ADD=False)
-    tl.store(Lse, peak * (1 / LOG2_E if RAW else 1.0) + tl.log(total), valid)
+    peak *= 1 / LOG2_E if RAW else 1.0
+    store_result(Out, out_strides[3], Lse, valid, peak, total, acc, VALUE_DIM, RESUME)
 
 
 def forward(

@@ -120,14 +120,8 @@ def score(products: tl.tensor, bias: tl.tensor, rule: tl.tuple, RAW: tl.constexp
 
 
 @triton.jit
-def as_shift(natural: tl.tensor, RAW: tl.constexpr) -> tl.tensor:
-    """A logarithm in the base that `exp_shifted` works in: 2 for RAW scores, else e."""
-    return natural * LOG2_E if RAW else natural
-
-
-@triton.jit
 def exp_shifted(scores: tl.tensor, shift: tl.tensor, rule: tl.tuple, RAW: tl.constexpr) -> tl.tensor:
-    """exp(score - shift). RAW takes one fused multiply-add; a bias can be too large for that to cancel."""
+    """exp(score - shift). RAW has its shift in base 2, for one multiply-add; a bias can be too large for that."""
     return tl.exp2(scores * (rule.scale * LOG2_E) - shift) if RAW else tl.exp2((scores - shift) * LOG2_E)
 
 
