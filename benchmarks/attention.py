@@ -55,7 +55,8 @@ def host_backward():
 def peer():
     import stream_cqsa
 
-    inputs = pinned(qkv(2**20, 8, 8, 64))
+    # It streams fastest with tokens outermost in memory.
+    inputs = [x.transpose(1, 2) for x in pinned(x.transpose(1, 2).contiguous() for x in qkv(2**20, 8, 8, 64))]
     run = partial(stream_cqsa.attention, is_causal=True, kernel="triton", verbose=False)
     run(*(x[:, :, : 2**17].contiguous() for x in inputs))
     for name, options in (("default", {}), ("1 GiB", {"hardware": {"cuda:0": "1GiB", "host": "100GiB"}})):

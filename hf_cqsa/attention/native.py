@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from cqsa_kernels.attention.configs import LONGEST_SUM
 from cqsa_kernels.attention.rule import ScoreRule
@@ -66,7 +66,7 @@ def attend_directly(
     pads = trains and causal and products >= LAUNCH_BOUND_PRODUCTS // 4 and n_queries > 2 * CUDNN_ROUND_TOKENS
     if (as_it_is or pads) and cudnn_accepts(q, k, v, causal):
         if not as_it_is:
-            q, k, v = (pad(x, (0, 0, 0, padding)) for x in (q, k, v))
+            q, k, v = (torch.cat([x, x.new_zeros(*x.shape[:2], padding, dim)], 2) for x in (q, k, v))
         out = torch._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, causal, scale=scale)[0]
         return out if as_it_is else out[:, :, :n_queries]
     launch_bound = products < LAUNCH_BOUND_PRODUCTS

@@ -88,14 +88,13 @@ def _backward(
     dprojected, dhistory, dinitial, *_ = _backward_results(projected, tensors, sizes, eps)
     dconvolved = torch.empty_like(convolved)
     (gate, unmixed, dt), (dgate, dunmixed, ddt) = shape.split(projected), shape.split(dprojected)
-    # dy takes the place of dx, which the scan then writes over it.
-    dx = shape.scan_inputs(dconvolved)[0]
+    dx, dy = shape.scan_inputs(dconvolved)[0], torch.empty_like(y)
     dBC = dconvolved[..., shape.inner :].unflatten(2, (2, shape.groups, shape.state)).movedim(2, 0)
     with launching_on(projected.device):
-        dnorm = norm.backward(y, gate, p.norm_weight, shape, dout.contiguous(), dconvolved, dgate)
+        dnorm = norm.backward(y, gate, p.norm_weight, shape, dout.contiguous(), dy, dgate)
         head_sums = passes.backward(
-            *shape.scan_inputs(convolved), Rates(dt, p.A_log, p.dt_bias, real), p.D, states, documents, dx,
-            dfinal.contiguous(), (dx, dBC, ddt, dinitial),
+            *shape.scan_inputs(convolved), Rates(dt, p.A_log, p.dt_bias, real), p.D, states, documents,
+            dy.view(dx.shape), dfinal.contiguous(), (dx, dBC, ddt, dinitial),
         )  # fmt: skip
         dconv = conv.backward(unmixed, p.conv_weight, p.conv_bias, history, documents, dconvolved, dunmixed, dhistory)
     return dprojected, dhistory, dinitial, dconv, head_sums, dnorm

@@ -40,9 +40,9 @@ def norm_forward(
 
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_backward(
-    Y: tl.tensor, Gate: tl.tensor, gate_row: int, Weight: tl.tensor, DOut: tl.tensor, DY: tl.tensor, dy_row: int,
-    DGate: tl.tensor, Sums: tl.tensor, n_rows: int, eps: float, GROUPS: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr, ALIGN: tl.constexpr,
+    Y: tl.tensor, Gate: tl.tensor, gate_row: int, Weight: tl.tensor, DOut: tl.tensor, DY: tl.tensor, DGate: tl.tensor,
+    Sums: tl.tensor, n_rows: int, eps: float, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
     group, share = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
     weight = load_weight(Weight, group, WIDTH, BLOCK)[None, :]
@@ -59,7 +59,7 @@ def norm_backward(
         normed, dnormed = gated * scale, dout * weight
         dweight += tl.where(valid[:, None], dout * normed, 0.0)
         dgated = (dnormed - normed * (tl.sum(dnormed * normed, 1, keep_dims=True) / WIDTH)) * scale * sigmoid
-        store_rows(DY + rows * dy_row + group * WIDTH, valid, 1, dgated * gate, WIDTH, ADD=False)
+        store_rows(DY + dense, valid, 1, dgated * gate, WIDTH, ADD=False)
         store_rows(DGate + projected, valid, 1, dgated * y * (1 + gate * (1 - sigmoid)), WIDTH, ADD=False)
     columns = tl.arange(0, BLOCK)
     tl.store(Sums + tl.program_id(0) * WIDTH + columns, tl.sum(dweight, 0), columns < WIDTH)
@@ -85,6 +85,6 @@ def backward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, dout: Tensor
     shares = min(blocks, ceil_div(32 * hardware(y.device).processors, warps * shape.groups))
     sums = y.new_empty(shares, shape.inner, dtype=torch.float32)
     norm_backward[(shares * shape.groups,)](
-        y, gate, gate.stride(1), weight, dout, dy, dy.stride(1), dgate, sums, *sizes, num_warps=warps
+        y, gate, gate.stride(1), weight, dout, dy, dgate, sums, *sizes, num_warps=warps
     )
     return sums.sum(0)

@@ -21,8 +21,7 @@ class Launches(NamedTuple):
     outputs: Launch  # the sweep that gives y
     crowded_outputs: Launch  # the same with more programs than processors, when two should share one
     states: Launch  # the sweeps that give only states or their gradients
-    state_gradients: Launch
-    token_gradients: Launch
+    gradients: Launch
 
 
 class Config(NamedTuple):
@@ -35,16 +34,16 @@ class Config(NamedTuple):
 
 # Both tables give the chunk, the channels and the launches, by the bytes in a token's block of B.
 HOPPER = {
-    128: (64, 64, Launches(Launch(4, 3), Launch(4, 3), Launch(4, 4), Launch(4, 3), Launch(4, 3))),
-    256: (64, 64, Launches(Launch(4, 3), Launch(4, 2), Launch(4, 4), Launch(4, 2), Launch(4, 3))),
-    512: (64, 64, Launches(*[Launch(8, 2)] * 5)),
+    128: (64, 64, Launches(Launch(4, 3), Launch(4, 3), Launch(4, 4), Launch(4, 3))),
+    256: (64, 64, Launches(Launch(4, 3), Launch(4, 2), Launch(4, 4), Launch(4, 3))),
+    512: (64, 64, Launches(*[Launch(8, 2)] * 4)),
 }
 # Under 99 KiB of shared memory.
 COMPACT = {
-    128: (32, 64, Launches(*[Launch(4, 2)] * 5)),
-    256: (32, 32, Launches(*[Launch(4, 2)] * 5)),
-    512: (32, 32, Launches(*[Launch(4, 1)] * 5)),
-    1024: (16, 16, Launches(*[Launch(4, 1)] * 5)),
+    128: (32, 64, Launches(*[Launch(4, 2)] * 4)),
+    256: (32, 32, Launches(*[Launch(4, 2)] * 4)),
+    512: (32, 32, Launches(*[Launch(4, 1)] * 4)),
+    1024: (16, 16, Launches(*[Launch(4, 1)] * 4)),
 }
 
 

@@ -17,7 +17,7 @@ ENTERING = tl.constexpr(2)  # the decay of the chunk's initial state up to the t
 LEAVING = tl.constexpr(3)  # the decay from the token to the chunk's end
 WRITING = tl.constexpr(4)  # LEAVING * STEP
 FACTORS = tl.constexpr(5)
-# `paths` is fp32 [batch, heads, slices, chunks, chunk, PATHS]: how much the loss depends on each path through a chunk,
+# `paths` is fp32 [batch, heads, slices, chunks, PATHS, chunk]: how much the loss depends on each path through a chunk,
 # summed by token. Those that start at the token leave out its dt.
 CARRIED = tl.constexpr(0)  # from the initial state to the token's output
 PASSING = tl.constexpr(1)  # from the initial to the final state, without the decay; only its sum counts
@@ -26,7 +26,7 @@ WRITTEN = tl.constexpr(3)  # from the token to the final state, without the deca
 SKIP = tl.constexpr(4)  # from the token to its own output through D, without D
 OWN = tl.constexpr(5)  # the same through the state
 RECEIVED = tl.constexpr(6)  # from earlier tokens to the token's output
-PATHS = tl.constexpr(8)
+PATHS = tl.constexpr(7)
 # Any lower log-decay is zero in fp32 as well; the floor keeps differences of ELAPSED accurate.
 FLOOR = tl.constexpr(-150.0)
 HEADS = 8
@@ -119,8 +119,11 @@ def pair_decay(Factors: tl.tensor, Documents: tl.tensor, first: tl.tensor, CHUNK
 
 
 @triton.jit
-def _pick(paths: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, PATHS)[None, None, :] == KIND, paths, 0.0), 2)
+def _load_paths(Paths: tl.tensor, slice_stride: tl.tensor, valid: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    total = tl.load(Paths, valid, other=0.0)
+    for part in tl.static_range(1, SLICES):
+        total += tl.load(Paths + part * slice_stride, valid, other=0.0)
+    return total
 
 
 @triton.jit(do_not_specialize=["dt_batch", "length", "chunks"], do_not_specialize_on_alignment=["Dt", "DDt"])
@@ -131,12 +134,11 @@ def ssd_decay_backward(
 ) -> None:  # fmt: skip
     batch, head, chunk, t = _coordinates(heads, chunks, CHUNK, HEADS)
     tokens = chunk * CHUNK + t
-    kinds, paths = tl.arange(0, PATHS)[None, None, :], 0.0
-    for part in tl.static_range(SLICES):
-        rows = (((batch * heads + head) * SLICES + part) * chunks + chunk) * CHUNK + t
-        paths += tl.load(Paths + rows[:, :, None] * PATHS + kinds, head[:, :, None] < heads, other=0.0)
-    carried, passing, received = _pick(paths, CARRIED), _pick(paths, PASSING), _pick(paths, RECEIVED)
-    sent, written, own, skip = _pick(paths, SENT), _pick(paths, WRITTEN), _pick(paths, OWN), _pick(paths, SKIP)
+    Paths += ((batch * heads + head) * SLICES * chunks + chunk) * (PATHS * CHUNK) + t
+    paths: tl.tuple = ()
+    for kind in tl.static_range(PATHS):
+        paths += (_load_paths(Paths + kind * CHUNK, tl.cast(chunks, tl.int64) * (PATHS * CHUNK), head < heads, SLICES),)
+    carried, passing, sent, written, skip, own, received = paths
     dt, a, slope = _load_rates(Dt, (dt_batch, dt_token, dt_head), A, Bias, Real, batch, head, tokens, heads, length)
     Factors += ((batch * heads + head) * chunks + chunk) * FACTORS * CHUNK
     written *= tl.load(Factors + LEAVING * CHUNK + t, head < heads, other=0.0)
@@ -171,7 +173,7 @@ def decay_factors(rates: Rates, seq_idx: Tensor | None, chunk: int) -> tuple[Ten
 
 def decay_gradients(rates: Rates, factors: Tensor, paths: Tensor, ddt: Tensor) -> Tensor:
     """Fills ddt, whose rows are evenly spaced, and returns the gradients of A, D and the bias as [3, heads]."""
-    batch, heads, slices, chunks, chunk, _ = paths.shape
+    batch, heads, slices, chunks, _, chunk = paths.shape
     head_sums = paths.new_empty(batch * chunks, 3, heads)
     ssd_decay_backward[(batch * chunks * ceil_div(heads, HEADS),)](
         *rates, *rates.dt.stride(), factors, paths, ddt, ddt.stride(1), head_sums, heads, ddt.shape[1], chunks, slices,

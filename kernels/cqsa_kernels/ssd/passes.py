@@ -50,7 +50,7 @@ def backward(
     dfinal: Tensor,
     gradients: tuple[Tensor, Tensor, Tensor, Tensor],
 ) -> Tensor:
-    """`gradients` are dx (which may be dy itself), dB and dC stacked, ddt and dinitial. Returns `decay_gradients`."""
+    """`gradients` are dx, dB and dC stacked, ddt and dinitial. Returns `decay_gradients`."""
     dx, dBC, ddt, dinitial = gradients
     config = configs.choose(x, B)
     factors, documents = decay_factors(rates, seq_idx, config.chunk)

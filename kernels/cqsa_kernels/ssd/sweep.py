@@ -93,7 +93,9 @@ def sweep(
         summary_decays = factors.new_empty(batch, heads, segments)
 
     def source(tensor: Tensor | None, tokens: int, columns: int) -> tuple:
-        return (None, None) if tensor is None else token_source(tensor, tokens, columns, config.descriptors)
+        # A second store through a descriptor would wait for the first, so the states go through pointers.
+        descriptor = config.descriptors and tensor is not states
+        return (None, None) if tensor is None else token_source(tensor, tokens, columns, descriptor)
 
     inputs = (*source(x, config.chunk, config.channels), *source(B, config.chunk, config.state))
 
