@@ -74,6 +74,13 @@ def mixer(dtype):
     step(projected[:, :1], parameters, shape, *past, real[:, :1])
 
 
+def pointwise(dtype):
+    from cqsa_kernels.pointwise import rotate, swiglu
+
+    q, angles = torch.empty(1, 9, 4, 64, dtype=dtype, requires_grad=True), torch.empty(1, 9, 64)
+    swiglu(*rotate(q, q, angles, angles)).sum().backward()
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
@@ -89,3 +96,4 @@ if __name__ == "__main__":
     scan(torch.bfloat16, 128, length=4096)
     scan(torch.bfloat16, 128, length=1)
     mixer(torch.bfloat16)
+    pointwise(torch.bfloat16)
