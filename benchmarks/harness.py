@@ -1,7 +1,13 @@
 """Timing and reporting that the benchmarks share."""
 
+import gc
+import inspect
 import json
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,10 +27,11 @@ def device_ms(function):
 
 
 def seconds(function):
-    torch.cuda.synchronize()
+    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
+    synchronize()
     start = time.perf_counter()
     function()
-    torch.cuda.synchronize()
+    synchronize()
     return time.perf_counter() - start
 
 
@@ -60,16 +67,31 @@ def report(work, target, **figures):
     print(f"{work} [target: {target}]: {shown}", flush=True)
 
 
+def in_new_process(section):
+    """True in a process with an empty Triton cache. Anywhere else, this runs `section` in one and returns False."""
+    if "EMPTY_TRITON_CACHE" in os.environ:
+        return True
+    torch.cuda.empty_cache()
+    with tempfile.TemporaryDirectory() as empty:
+        results = Path(empty, "results.json")
+        environment = os.environ | {"EMPTY_TRITON_CACHE": "1", "TRITON_CACHE_DIR": empty}
+        command = [sys.executable, inspect.getfile(section), section.__name__, "--save", results]
+        subprocess.run(command, env=environment, check=True)
+        ROWS.extend(json.loads(results.read_text())["results"])
+    return False
+
+
 def command_line(*sections):
     by_name = {section.__name__: section for section in sections}
 
     def main(names: list[str] = typer.Argument(None, help=" ".join(by_name)), save: Path | None = None):  # noqa: B008
         versions = {module.__name__: module.__version__ for module in (torch, triton, transformers)}
-        setup = {"gpu": torch.cuda.get_device_name()} | versions
+        setup = {"gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None} | versions
         print(setup)
         for name in names or by_name:
             torch.manual_seed(0)
             by_name[name]()
+            gc.collect()
             torch.cuda.empty_cache()
         if save:
             save.write_text(json.dumps(setup | {"results": ROWS}, indent=1))

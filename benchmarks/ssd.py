@@ -1,19 +1,19 @@
 """`hf_cqsa.ssd` and the mixer's kernels beside mamba_ssm's Triton kernels, in bf16."""
 
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 from functools import partial
 
 import torch
 from torch.nn.functional import conv1d, silu
+from transformers import BambaConfig
+from transformers.models.bamba.modeling_bamba import BambaMixer
 from triton.testing import do_bench_cudagraph
 
 import hf_cqsa
 from cqsa_kernels.mixer import Parameters, Shape, mix, step
-from harness import command_line, device_ms, report, seconds, seconds_and_gib, wall_us, with_backward
+from harness import command_line, device_ms, in_new_process, report, seconds, seconds_and_gib, wall_us, with_backward
+from hf_cqsa.hybrid.mixer import Mamba2Mixer
+from hf_cqsa.hybrid.tokens import make_piece
 
 LARGE = Shape(128, 64, 8, 128, 1e-5)
 HYBRID_8B, SMALL = LARGE._replace(heads=32, head_dim=128), Shape(9, 64, 3, 64, 1e-5)
@@ -131,10 +131,7 @@ def decode():
 
 
 def first_call():
-    if "FIRST_CALL" not in os.environ:
-        with tempfile.TemporaryDirectory() as empty:
-            environment = os.environ | {"FIRST_CALL": "1", "TRITON_CACHE_DIR": empty}
-            subprocess.run([sys.executable, __file__, "first_call"], env=environment, check=True)
+    if not in_new_process(first_call):
         return
     for shape in (LARGE, SMALL):
         times = []
@@ -149,5 +146,20 @@ def first_call():
         )
 
 
+def cpu():
+    """Whole mixers in fp32, beside the fallback that Transformers uses when mamba_ssm is not installed."""
+    sizes = {"hidden_size": 512, "mamba_n_heads": 16, "mamba_d_head": 64, "mamba_d_state": 64, "mamba_n_groups": 1}
+    mixers = Mamba2Mixer(hf_cqsa.CQSAHybridConfig(**sizes)), BambaMixer(BambaConfig(**sizes), 0)
+    for parameter in mixers[0].parameters():
+        parameter.data.normal_(0, 0.02)
+    for length in (10, 1000, 4000):
+        x = torch.randn(1, length, 512, requires_grad=True)
+        piece = make_piece(slice(0, length), x, None, None, None, 0, 0)
+        runs = partial(mixers[0], piece=piece, state=None), mixers[1].eval()
+        forward = [wall_us(torch.no_grad()(partial(run, x)), calls=1) for run in runs]
+        both = [wall_us(with_backward(run, [x], x), calls=1) for run in runs]
+        report(f"CPU mixer, {length} tokens", "1x", forward=forward[1] / forward[0], both=both[1] / both[0])
+
+
 if __name__ == "__main__":
-    command_line(headline, shapes, mixer, decode, first_call)
+    command_line(headline, shapes, mixer, decode, first_call, cpu)

@@ -14,8 +14,9 @@ from cqsa_kernels.ssd import ssd
 from hf_cqsa.attention.api import attention, plan
 from hf_cqsa.attention.interface import cqsa_attention, set_memory_budget
 from hf_cqsa.attention.lazy_mask import describe_mask
+from hf_cqsa.hybrid.backbone import CQSAHybridModel
 from hf_cqsa.hybrid.config import CQSAHybridConfig
-from hf_cqsa.hybrid.model import CQSAHybridForCausalLM, CQSAHybridForSequenceClassification, CQSAHybridModel
+from hf_cqsa.hybrid.model import CQSAHybridForCausalLM, CQSAHybridForSequenceClassification
 
 __all__ = [
     "CQSAHybridConfig",

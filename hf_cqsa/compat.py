@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
-from transformers.cache_utils import Cache
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # Later releases call the cache argument and output field `cache`.
@@ -11,11 +13,37 @@ CACHE_NAMES = ["cache", "past_key_values"]
 CACHE = next(field.name for field in dataclasses.fields(CausalLMOutputWithPast) if field.name in CACHE_NAMES)
 
 
-def cached_tokens(cache: Cache | None, has_attention: bool) -> Any:
-    """A cache's length, padding included, as an int or a tensor; None if this release cannot tell."""
-    if cache is None:
-        return 0
-    return cache.get_seq_length() if has_attention or hasattr(cache.layers[0], "get_seq_length") else None
+class CountingLayer(LinearAttentionLayer):
+    """A recurrent layer's cache that knows its length. Release 5.17 asks only attention layers for it."""
+
+    def __init__(self, number_of_states: int) -> None:
+        super().__init__(number_of_states)
+        self.cumulative_length_linear = torch.tensor(0)  # as later releases keep it
+
+    def update_conv_state(self, conv_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.cumulative_length_linear += conv_states.shape[-1]
+        return super().update_conv_state(conv_states, *args, **kwargs)
+
+    def get_seq_length(self) -> Tensor:
+        return self.cumulative_length_linear
+
+    def reset(self) -> None:
+        self.cumulative_length_linear.zero_()
+        super().reset()
+
+
+CacheLayerMixin.register(CountingLayer)
+
+
+def make_countable(cache: Cache | None) -> None:
+    """Let a new cache of recurrent layers alone answer `get_seq_length`."""
+    if cache is not None and cache.layers and not any(hasattr(layer, "get_seq_length") for layer in cache.layers):
+        cache.layers[0] = CountingLayer(cache.layers[0].number_of_states)
+
+
+def length_counters(layers: list[LinearAttentionLayer]) -> list[Tensor]:
+    """The tensors in which recurrent layers count their tokens, padding included."""
+    return [layer.cumulative_length_linear for layer in layers if hasattr(layer, "cumulative_length_linear")]
 
 
 def rollback_depth(cache: Cache | None, layer: int) -> int:

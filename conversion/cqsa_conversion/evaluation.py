@@ -49,11 +49,11 @@ def recall(
 
 
 def cache_bytes(cache: Cache) -> int:
-    """The memory of every key, value and recurrent state in a cache."""
+    """The memory of every key, value and recurrent state in a cache, spare room included."""
     total = 0
     for layer in cache.layers:
         tensors = [getattr(layer, name, None) for name in ("keys", "values")]
         for name in ("conv_states", "recurrent_states"):
             tensors += getattr(layer, name, {}).values()
-        total += sum(tensor.nbytes for tensor in tensors if isinstance(tensor, Tensor))
+        total += sum(tensor.untyped_storage().nbytes() for tensor in tensors if isinstance(tensor, Tensor))
     return total

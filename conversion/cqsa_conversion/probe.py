@@ -11,9 +11,8 @@ from cqsa_conversion import ConversionError
 from cqsa_conversion.sample import calibration_row
 from cqsa_conversion.source import Teacher
 from hf_cqsa import CQSAHybridConfig
-from hf_cqsa.compat import CACHE
-from hf_cqsa.hybrid.inputs import PACKING_KEYWORDS, prepare
 from hf_cqsa.hybrid.layer import CQSAHybridLayer
+from hf_cqsa.hybrid.tokens import make_piece
 
 # The share of the score that goes to look-ups alone. Prose is most of the row, and hardly shows a loss of recall.
 RECALL_SHARE = 0.23
@@ -32,7 +31,9 @@ class Probe:
         self.weights = (1 - RECALL_SHARE) / recalls.numel() + RECALL_SHARE * recalls / recalls.sum().clamp(min=1)
         embeds = self.model.model.embed_tokens(ids)
         self.rotation = self.model.model.rotary_emb(embeds, positions)
-        self.piece = prepare(config, embeds, None, positions, None, False, dict.fromkeys(PACKING_KEYWORDS)).pieces[0]
+        self.piece = make_piece(
+            slice(0, ids.shape[1]), embeds, None, None, None, config.local_window, config.local_sinks
+        )
         self.layers = range(len(replacements))
         # The input of each layer, then the output of the last.
         self.teacher_states = self.states(self.layers, [embeds])
@@ -48,8 +49,7 @@ class Probe:
             if layer in kept:
                 states.append(self.model.model.layers[layer](states[-1], position_embeddings=self.rotation))
             else:
-                arguments = {"position_embeddings": self.rotation, "pieces": [self.piece], CACHE: None}
-                states.append(self.replacements[layer](states[-1], **arguments))
+                states.append(self.replacements[layer](states[-1], rotation=self.rotation, pieces=[self.piece]))
         return states
 
     def divergence(self, states: list[Tensor]) -> float:

@@ -1,7 +1,7 @@
 """The hybrid's configuration."""
 
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 from huggingface_hub.dataclasses import strict
 from transformers import LlamaConfig
@@ -14,7 +14,12 @@ FORMAT_VERSION = 1
 ATTENTION, RECURRENT = "full_attention", "linear_attention"
 POSITION_EMBEDDINGS = ("rope", "nope")
 LOWEST_VALUES = {
+    "vocab_size": 1,
+    "hidden_size": 1,
+    "intermediate_size": 1,
     "num_hidden_layers": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 1,
     "mamba_n_heads": 1,
     "mamba_d_head": 1,
     "mamba_d_state": 1,
@@ -22,6 +27,9 @@ LOWEST_VALUES = {
     "mamba_d_conv": 2,
     "local_window": 0,
     "local_sinks": 0,
+    "num_experts": 1,
+    "num_experts_per_tok": 1,
+    "router_aux_loss_coef": 0,
 }
 
 
@@ -41,12 +49,18 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
         local_window: If positive, Mamba-2 layers also attend to this many latest tokens, the current one included.
         local_sinks: Such layers also attend to this many first tokens of the document.
         position_embedding_type: "rope", or "nope" for attention without positions, as in Jamba.
-        num_experts: Only 1, a dense MLP, is supported.
+        num_experts: Experts in each sparse MLP; 1 keeps every MLP dense.
+        num_experts_per_tok: How many of them the router picks for a token.
+        expert_layer_period: One layer in this many has experts.
+        expert_layer_offset: Which layer of each period that is; the last by default.
+        router_aux_loss_coef: The weight of the balancing loss; 0.001 with experts, else 0.
+        output_router_logits: Return the routers' logits and add the balancing loss outside training too.
         format_version: The checkpoint format.
     """
 
     model_type = "cqsa_hybrid"
     keys_to_ignore_at_inference = CACHE_NAMES
+    attribute_map: ClassVar = {"num_local_experts": "num_experts"}
     base_model_tp_plan = None
     base_model_pp_plan = None
     # Transformers' caches give each recurrent layer this many slots.
@@ -64,6 +78,11 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
     local_sinks: int = 4
     position_embedding_type: str = "rope"
     num_experts: int = 1
+    num_experts_per_tok: int = 2
+    expert_layer_period: int = 2
+    expert_layer_offset: int | None = None
+    router_aux_loss_coef: float | int | None = None
+    output_router_logits: bool = False
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
@@ -73,7 +92,12 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
                 f"{FORMAT_VERSION}. Upgrade hf-cqsa."
             )
         if self.layer_types is None:
-            self.layer_types = self._periodic_layers()
+            attends = (self._falls_on("attn_layer", layer) for layer in range(self.num_hidden_layers))
+            self.layer_types = [ATTENTION if each else RECURRENT for each in attends]
+        if self.router_aux_loss_coef is None:
+            self.router_aux_loss_coef = 0.001 if self.num_experts > 1 else 0.0
+        if self.num_attention_heads < 1:
+            raise ValueError(f"num_attention_heads must be at least 1; got {self.num_attention_heads}.")
         super().__post_init__(**kwargs)
         if self.mamba_n_heads is None:
             self.mamba_n_heads = self.num_attention_heads
@@ -81,12 +105,15 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
             self.mamba_d_head = self.head_dim
         self.auto_map = hub.auto_map()
 
-    def _periodic_layers(self) -> list[str]:
-        period = self.attn_layer_period
-        offset = period - 1 if self.attn_layer_offset is None else self.attn_layer_offset
+    def has_experts(self, layer: int) -> bool:
+        return self.num_experts > 1 and self._falls_on("expert_layer", layer)
+
+    def _falls_on(self, pattern: str, layer: int) -> bool:
+        period, offset = getattr(self, f"{pattern}_period"), getattr(self, f"{pattern}_offset")
+        offset = period - 1 if offset is None else offset
         if not 0 <= offset < period:
-            raise ValueError(f"attn_layer_offset ({offset}) must be at least 0 and below attn_layer_period ({period}).")
-        return [ATTENTION if layer % period == offset else RECURRENT for layer in range(self.num_hidden_layers)]
+            raise ValueError(f"{pattern}_offset ({offset}) must be at least 0 and below {pattern}_period ({period}).")
+        return layer % period == offset
 
     def validate_hybrid(self) -> None:
         """Run by `strict`, on creation and before every save."""
@@ -102,8 +129,22 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
             raise ValueError(
                 f"position_embedding_type must be one of {POSITION_EMBEDDINGS}; got {self.position_embedding_type!r}."
             )
-        if self.num_experts != 1:
-            raise ValueError(f"num_experts must be 1, as this release has only dense MLPs; got {self.num_experts}.")
+        if self.position_embedding_type == "rope" and self.head_dim % 2:
+            raise ValueError(
+                f'RoPE needs an even head_dim; got {self.head_dim}. Or set position_embedding_type="nope".'
+            )
+
+    def validate_experts(self) -> None:
+        if self.num_experts <= 1:
+            return
+        if self.num_experts_per_tok > self.num_experts:
+            raise ValueError(
+                f"num_experts_per_tok ({self.num_experts_per_tok}) must be at most num_experts ({self.num_experts})."
+            )
+        if not any(map(self.has_experts, range(self.num_hidden_layers))):
+            raise ValueError("expert_layer_period and expert_layer_offset give no layer experts. Lower one of them.")
+        if self.mlp_bias:
+            raise ValueError("Experts have no biases. Set mlp_bias=False, or num_experts=1.")
 
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         hub.write_loader(save_directory)

@@ -8,7 +8,7 @@ from transformers.cache_utils import Cache, DynamicCache
 from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 from transformers.utils import is_tracing
 
-from hf_cqsa.compat import cached_tokens, rollback_depth
+from hf_cqsa.compat import make_countable, rollback_depth
 from hf_cqsa.hybrid.config import ATTENTION, RECURRENT, CQSAHybridConfig
 from hf_cqsa.hybrid.state import LayerState, Slot
 from hf_cqsa.hybrid.tokens import Piece, find_documents, make_piece
@@ -18,11 +18,20 @@ PACKING_KEYWORDS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q",
 PACKED_INTO_CACHE = "Packed documents cannot go into a cache. Pass no cache, or give each document its own row."
 
 
-class LayerInputs(NamedTuple):
+class Call(NamedTuple):
+    """A call's inputs, checked and with their defaults filled in."""
+
     cache: Cache | None
     position_ids: Tensor
-    attention_mask: Tensor | None
-    pieces: list[Piece]
+    mask: Tensor | dict | None  # as given, but None for a 2D mask that hides nothing
+    real: Tensor | None  # [batch, length]; None without padding
+    documents: Tensor | None  # [batch, length]; None without packing
+    seen: Tensor | None  # [batch, 1]: real tokens in the cache; None without a recurrent past
+    rollback: int  # how many of the last tokens may be taken back from the cache
+
+    @property
+    def length(self) -> int:
+        return self.position_ids.shape[-1]
 
 
 def masks_by_layer_type(
@@ -47,49 +56,90 @@ def _attention_mask(
     )
 
 
-def prepare(
+def resolve(
     config: CQSAHybridConfig,
-    embeds: Tensor,
+    tokens: Tensor,
     mask: Tensor | dict | None,
     position_ids: Tensor | None,
     cache: Cache | None,
     use_cache: bool,
     packing: dict[str, Any],
-) -> LayerInputs:
-    length = embeds.shape[1]
-    if length == 0:
+) -> Call:
+    """`tokens` are the ids or the embeddings."""
+    length = tokens.shape[1]
+    if 0 in tokens.shape[:2]:
         raise ValueError("The input has no tokens. Pass at least one.")
-    recurrent = next((index for index, kind in enumerate(config.layer_types or []) if kind == RECURRENT), None)
-    seen = None if cache is None or recurrent is None else _state(cache, recurrent).tokens_seen()
-    real = mask[RECURRENT] if isinstance(mask, dict) else _real_tokens(config, embeds, mask, cache)
-    if real is not None and not is_tracing(real) and real.all():
-        real = None
-    documents = _documents(embeds, real, position_ids, cache, packing) if length > 1 else None
+    if position_ids is not None and position_ids.shape not in (tokens.shape[:2], (1, length)):
+        raise ValueError(f"position_ids must be [{len(tokens)} or 1, {length}]; got {tuple(position_ids.shape)}.")
+    make_countable(cache)
+    seen = _tokens_seen(config, cache)
+    real = mask[RECURRENT] if isinstance(mask, dict) else _real_tokens(config, tokens, mask, cache)
+    if real is not None and not is_tracing(real):
+        if isinstance(mask, Tensor) and mask.all():
+            mask = real = None
+        elif real.all():
+            real = None
+    documents = _documents(tokens, real, position_ids, cache, packing) if length > 1 else None
     # A cache has one past for each row, so a packed call makes none.
     if cache is None and use_cache and (documents is None or is_tracing(documents)):
         cache = DynamicCache(config=config)
+        make_countable(cache)
     if position_ids is None:
-        position_ids = _positions(config, embeds, mask, seen, cache)
-    mask = mask[ATTENTION] if isinstance(mask, dict) else _attention_mask(config, embeds, mask, cache, documents)
-    pieces = []
-    if recurrent is not None:
-        # The cache can return to the state after any piece, so the tokens that may be taken back go one by one.
-        single = min(rollback_depth(cache, recurrent), length - 1)
-        stops = [length - single + step for step in range(single + 1)]
-        for start, stop in zip([0, *stops], stops, strict=False):
-            tokens = slice(start, stop)
-            pieces.append(make_piece(tokens, embeds, real, documents, seen, config.local_window, config.local_sinks))
-            seen = pieces[-1].running_total[:, -1:]
-    return LayerInputs(cache, position_ids, mask, pieces)
+        position_ids = _positions(config, tokens, mask, seen, cache)
+    recurrent = _first_recurrent(config)
+    rollback = 0 if recurrent is None else rollback_depth(cache, recurrent)
+    return Call(cache, position_ids, mask, real, documents, seen, rollback)
 
 
-def _columns(config: CQSAHybridConfig, embeds: Tensor, mask: Tensor, cache: Cache | None) -> Tensor | slice:
+def segment(config: CQSAHybridConfig, call: Call, start: int, stop: int) -> Call:
+    """The part of a call that comes next, once its cache holds the tokens before `start`."""
+    assert not isinstance(call.mask, dict)
+    mask = None if call.mask is None else call.mask[:, : call.mask.shape[1] - call.length + stop]
+    real = None if call.real is None else call.real[:, start:stop]
+    seen = _tokens_seen(config, call.cache)
+    return call._replace(position_ids=call.position_ids[:, start:stop], mask=mask, real=real, seen=seen)
+
+
+def attention_mask(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> Tensor | None:
+    if isinstance(call.mask, dict):
+        return call.mask[ATTENTION]
+    if call.mask is None and call.length == 1 and type(call.cache) is DynamicCache:
+        return None
+    return _attention_mask(config, embeds, call.mask, call.cache, call.documents)
+
+
+def pieces(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> list[Piece]:
+    if _first_recurrent(config) is None:
+        return []
+    # The cache can return to the state after any piece, so the tokens that may be taken back go one by one.
+    stops = range(max(call.length - call.rollback, 1), call.length + 1)
+    made: list[Piece] = []
+    for start, stop in zip([0, *stops], stops, strict=False):
+        seen = made[-1].running_total[:, -1:] if made else call.seen  # type: ignore[index]
+        window = config.local_window, config.local_sinks
+        made.append(make_piece(slice(start, stop), embeds, call.real, call.documents, seen, *window))
+    return made
+
+
+def _first_recurrent(config: CQSAHybridConfig) -> int | None:
+    return config.layer_types.index(RECURRENT) if config.layer_types and RECURRENT in config.layer_types else None
+
+
+def _tokens_seen(config: CQSAHybridConfig, cache: Cache | None) -> Tensor | None:
+    if cache is None or (layer := _first_recurrent(config)) is None:
+        return None
+    if layer >= len(cache.layers) or getattr(cache.layers[layer], "number_of_states", 0) != len(Slot):
+        raise ValueError("This cache has no room for recurrent states. Create it as DynamicCache(config=model.config).")
+    return LayerState(cache, layer).tokens_seen()
+
+
+def _columns(tokens: Tensor, mask: Tensor, cache: Cache | None) -> Tensor | slice:
     """Where the call's tokens lie in a 2D mask. For a static cache the mask may go on beyond them."""
-    batch, length = embeds.shape[:2]
-    past = cached_tokens(cache, ATTENTION in (config.layer_types or []))
+    batch, length = tokens.shape[:2]
+    past = 0 if cache is None else cache.get_seq_length()
     if isinstance(past, Tensor) and is_tracing(past):
         return torch.arange(length, device=mask.device) + past
-    past = max(mask.shape[-1] - length, 0) if past is None else int(past)
+    past = int(past)
     if mask.dim() != 2 or mask.shape[0] != batch or mask.shape[1] < past + length:
         raise ValueError(
             f"Recurrent layers need an attention_mask of [{batch}, {past} cached + {length} new tokens]; got "
@@ -98,16 +148,16 @@ def _columns(config: CQSAHybridConfig, embeds: Tensor, mask: Tensor, cache: Cach
     return slice(past, past + length)
 
 
-def _real_tokens(config: CQSAHybridConfig, embeds: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor | None:
-    if mask is None or (mask.dim() != 2 and RECURRENT not in (config.layer_types or [])):
+def _real_tokens(config: CQSAHybridConfig, tokens: Tensor, mask: Tensor | None, cache: Cache | None) -> Tensor | None:
+    if mask is None or (mask.dim() != 2 and _first_recurrent(config) is None):
         return None
-    return mask[:, _columns(config, embeds, mask, cache)].to(embeds.device, torch.bool)
+    return mask[:, _columns(tokens, mask, cache)].to(tokens.device, torch.bool)
 
 
 def _documents(
-    embeds: Tensor, real: Tensor | None, position_ids: Tensor | None, cache: Cache | None, packing: dict[str, Any]
+    tokens: Tensor, real: Tensor | None, position_ids: Tensor | None, cache: Cache | None, packing: dict[str, Any]
 ) -> Tensor | None:
-    documents = find_documents(embeds.shape[:2], real, position_ids, packing["seq_idx"], packing["cu_seq_lens_q"])
+    documents = find_documents(tokens.shape[:2], real, position_ids, packing["seq_idx"], packing["cu_seq_lens_q"])
     if documents is None:
         return None
     if is_tracing(documents):
@@ -121,18 +171,18 @@ def _documents(
     return documents
 
 
-def _state(cache: Cache, layer: int) -> LayerState:
-    if layer >= len(cache.layers) or getattr(cache.layers[layer], "number_of_states", 0) != len(Slot):
-        raise ValueError("This cache has no room for recurrent states. Create it as DynamicCache(config=model.config).")
-    return LayerState(cache, layer)
-
-
 def _positions(
-    config: CQSAHybridConfig, embeds: Tensor, mask: Tensor | dict | None, seen: Tensor | None, cache: Cache | None
+    config: CQSAHybridConfig, tokens: Tensor, mask: Tensor | dict | None, seen: Tensor | None, cache: Cache | None
 ) -> Tensor:
     """Padding takes no position, as in `generate`."""
     if isinstance(mask, Tensor) and mask.dim() == 2:
-        counts = mask.bool().cumsum(1)[:, _columns(config, embeds, mask, cache)]
-        return (counts - 1).clamp(min=0).to(embeds.device)
-    past = seen if seen is not None else 0 if RECURRENT in (config.layer_types or []) else cached_tokens(cache, True)
-    return torch.arange(embeds.shape[1], device=embeds.device)[None] + past
+        counts = mask.bool().cumsum(1)[:, _columns(tokens, mask, cache)]
+        return (counts - 1).clamp(min=0).to(tokens.device)
+    past = (
+        seen
+        if seen is not None
+        else 0
+        if cache is None or _first_recurrent(config) is not None
+        else cache.get_seq_length()
+    )
+    return torch.arange(tokens.shape[1], device=tokens.device)[None] + past

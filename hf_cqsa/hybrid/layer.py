@@ -1,19 +1,30 @@
 """One decoder layer of either kind."""
 
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from hf_cqsa.compat import CACHE
+from hf_cqsa.hybrid.attention import FullAttention
 from hf_cqsa.hybrid.config import ATTENTION, CQSAHybridConfig
 from hf_cqsa.hybrid.mixer import Mamba2Mixer
+from hf_cqsa.hybrid.mlp import MLP, SparseExperts
 from hf_cqsa.hybrid.state import LayerState
 from hf_cqsa.hybrid.tokens import Piece
 from hf_cqsa.hybrid.window import LocalWindow
+
+if TYPE_CHECKING:
+    from hf_cqsa.hybrid.replay.recording import Recording
+
+
+class RMSNorm(LlamaRMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """PyTorch's fused kernel, which wants one dtype."""
+        return nn.functional.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.variance_epsilon)
 
 
 class CQSAHybridLayer(GradientCheckpointingLayer):
@@ -23,33 +34,55 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
         super().__init__()
         assert config.layer_types is not None
         self.layer_idx = layer_idx
-        self.input_layernorm = LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.input_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.self_attn: nn.Module | None
         if config.layer_types[layer_idx] == ATTENTION:
-            self.self_attn, self.mamba = LlamaAttention(config, layer_idx), None
+            self.self_attn, self.mamba = FullAttention(config, layer_idx), None
         else:
-            self.self_attn, self.mamba = LocalWindow(config) if config.local_window else None, Mamba2Mixer(config)
-        self.post_attention_layernorm = LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.mlp = LlamaMLP(config)
+            self.self_attn, self.mamba = (
+                LocalWindow(config, layer_idx) if config.local_window else None,
+                Mamba2Mixer(config),
+            )
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mlp = SparseExperts(config) if config.has_experts(layer_idx) else MLP(config)
 
     def forward(
-        self, hidden_states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], pieces: list[Piece], **kwargs: Any
+        self,
+        hidden_states: Tensor,
+        *,
+        rotation: tuple[Tensor, Tensor] | None,
+        pieces: list[Piece],
+        past: Cache | None = None,
+        recording: "Recording | None" = None,
+        **kwargs: Any,
     ) -> Tensor:
-        normed = self.input_layernorm(hidden_states)
-        if self.mamba is None:
-            mixed = self.self_attn(hidden_states=normed, position_embeddings=position_embeddings, **kwargs)[0]
-        else:
-            parts = [self._recur(normed, position_embeddings, piece, kwargs[CACHE]) for piece in pieces]
-            mixed = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        hidden_states = hidden_states + mixed
+        """The cache comes as `past`: under its usual name, a checkpointed layer would drop it without gradients too."""
+        hidden_states = hidden_states + self._mix(
+            self.input_layernorm(hidden_states), rotation, pieces, past, recording, kwargs
+        )
         return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
 
-    def _recur(self, normed: Tensor, rotation: tuple[Tensor, Tensor], piece: Piece, cache: Cache | None) -> Tensor:
-        assert self.mamba is not None
-        state = None if cache is None else LayerState(cache, self.layer_idx)
-        if state is not None:
-            state.count(piece.running_total)
-        normed = piece.gather(normed)
-        mixed = self.mamba(normed, piece, state)
-        if self.self_attn is not None:
-            mixed = mixed + self.self_attn(normed, rotation, piece, state)
-        return piece.scatter(mixed)
+    def _mix(
+        self,
+        normed: Tensor,
+        rotation: tuple[Tensor, Tensor] | None,
+        pieces: list[Piece],
+        past: Cache | None,
+        recording: "Recording | None",
+        kwargs: dict[str, Any],
+    ) -> Tensor:
+        if self.mamba is None:
+            assert self.self_attn is not None
+            return self.self_attn(normed, rotation, recording, past=past, **kwargs)[0]
+        state, parts = None if past is None else LayerState(past, self.layer_idx), []
+        for piece in pieces:
+            if state is not None and piece.running_total is not None:
+                state.count(piece.running_total)
+            x = piece.gather(normed)
+            if self.self_attn is None:
+                mixed = self.mamba(x, piece, state)
+            else:
+                scan, window = partial(self.mamba, x, piece, state), partial(self.self_attn, x, rotation, piece, state)
+                mixed = torch.add(*((scan(), window()) if recording is None else recording.side_by_side(scan, window)))
+            parts.append(piece.scatter(mixed))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

@@ -55,6 +55,8 @@ class Mamba2Mixer(nn.Module):
         self.D = nn.Parameter(torch.empty(shape.heads, dtype=torch.float32))
         self.norm = GatedRMSNorm(shape.inner)
         self.out_proj = nn.Linear(shape.inner, config.hidden_size, bias=False)
+        # Its input is normalised, so at the usual scale it would drown the embeddings. Mamba-2 shrinks it likewise.
+        vars(self.out_proj)["initial_scale"] = (2 * config.num_hidden_layers) ** -0.5
 
     def forward(self, hidden_states: Tensor, piece: Piece, state: LayerState | None) -> Tensor:
         projected, (conv_weight, conv_bias) = self.in_proj(hidden_states), self.conv1d()

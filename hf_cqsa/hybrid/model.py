@@ -1,109 +1,21 @@
-"""The hybrid's Transformers classes."""
+"""The hybrid's heads."""
 
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel
-from transformers import initialization as init
+from transformers import GenerationConfig, GenerationMixin
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GenericForSequenceClassification
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRMSNorm, LlamaRotaryEmbedding
-from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
-from transformers.utils.output_capturing import capture_outputs
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+from transformers.models.jamba.modeling_jamba import load_balancing_loss_func
+from transformers.utils.generic import can_return_tuple
 
-from hf_cqsa.compat import CACHE, CACHE_NAMES
+from hf_cqsa.compat import CACHE, make_countable
 from hf_cqsa.hybrid import inputs
+from hf_cqsa.hybrid.backbone import CQSAHybridModel, CQSAHybridPreTrainedModel
 from hf_cqsa.hybrid.config import CQSAHybridConfig
-from hf_cqsa.hybrid.hub import InstalledCode
-from hf_cqsa.hybrid.layer import CQSAHybridLayer
-from hf_cqsa.hybrid.mixer import CausalConv, Mamba2Mixer, random_a_log, random_dt_bias
-
-
-class CQSAHybridPreTrainedModel(InstalledCode, PreTrainedModel):
-    config: CQSAHybridConfig
-    base_model_prefix = "model"
-    supports_gradient_checkpointing = True
-    _no_split_modules: ClassVar = ["CQSAHybridLayer"]
-    _skip_keys_device_placement = CACHE_NAMES
-    _keep_in_fp32_modules_strict: ClassVar = ["mamba.dt_bias", "mamba.A_log", "mamba.D"]
-    _can_record_outputs: ClassVar = {"hidden_states": CQSAHybridLayer, "attentions": LlamaAttention}
-    _supports_sdpa = True
-    _supports_attention_backend = True
-    _can_compile_fullgraph = True
-    _is_stateful = True
-
-    def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
-        return super().get_correct_attn_implementation(requested_attention or "cqsa", is_init_check)
-
-    @torch.no_grad()
-    def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
-        if isinstance(module, Mamba2Mixer):
-            init.copy_(module.dt_bias, random_dt_bias(module.dt_bias))
-            init.copy_(module.A_log, random_a_log(module.A_log))
-            init.ones_(module.D)
-        elif isinstance(module, CausalConv):
-            bound = module.weight.shape[-1] ** -0.5
-            init.uniform_(module.weight, -bound, bound)
-            init.zeros_(module.bias)
-
-
-class CQSAHybridModel(CQSAHybridPreTrainedModel):
-    """The backbone. It handles padding and packing itself, because some trainers call it directly."""
-
-    def __init__(self, config: CQSAHybridConfig) -> None:
-        super().__init__(config)
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
-        self.layers = nn.ModuleList(CQSAHybridLayer(config, index) for index in range(config.num_hidden_layers))
-        self.norm = LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.rotary_emb = LlamaRotaryEmbedding(config)
-        self.gradient_checkpointing = False
-        self.post_init()
-
-    @merge_with_config_defaults
-    @capture_outputs
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | dict | None = None,
-        position_ids: Tensor | None = None,
-        past_key_values: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        use_cache: bool | None = None,
-        cache: Cache | None = None,
-        **kwargs: Any,
-    ) -> BaseModelOutputWithPast:
-        """`cache` and `past_key_values` are two names for one argument."""
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-        if kwargs.get("is_causal") is False:
-            raise ValueError("Recurrent layers are causal, so is_causal=False cannot be honoured. Leave it out.")
-        hidden_states = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        packing = {name: kwargs.pop(name, None) for name in inputs.PACKING_KEYWORDS}
-        cache, position_ids, mask, pieces = inputs.prepare(
-            self.config,
-            hidden_states,
-            attention_mask,
-            position_ids,
-            past_key_values if cache is None else cache,
-            bool(use_cache),
-            packing,
-        )
-        # At position zero, RoPE turns nothing.
-        rotated = position_ids if self.config.position_embedding_type == "rope" else torch.zeros_like(position_ids)
-        rotation = self.rotary_emb(hidden_states, rotated)
-        for layer in self.layers:
-            hidden_states = layer(
-                hidden_states,
-                position_embeddings=rotation,
-                pieces=pieces,
-                attention_mask=mask,
-                **{CACHE: cache},
-                **kwargs,
-            )
-        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), **{CACHE: cache})
+from hf_cqsa.hybrid.replay.session import replaying
 
 
 class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
@@ -127,36 +39,88 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
+        output_router_logits: bool | None = None,
         cache: Cache | None = None,
         **kwargs: Any,
-    ) -> CausalLMOutputWithPast:
+    ) -> MoeCausalLMOutputWithPast:
+        if output_router_logits is None:
+            # Without the balancing loss, a router learns to starve most of its experts.
+            trains_router = self.training and labels is not None and self.config.num_experts > 1
+            output_router_logits = self.config.output_router_logits or trains_router
         outputs = self.model(
             input_ids=input_ids,
             attention_mask=attention_mask,
             position_ids=position_ids,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
+            tokens_to_keep=logits_to_keep if isinstance(logits_to_keep, int) else 0,
+            output_router_logits=output_router_logits,
             return_dict=True,
             **{CACHE: past_key_values if cache is None else cache},
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits, loss = self.lm_head(outputs.last_hidden_state[:, kept]), None
+        logits, loss, aux_loss = self.lm_head(outputs.last_hidden_state[:, kept]), None, None
+        if outputs.router_logits:
+            aux_loss = self._balancing_loss(outputs.router_logits, outputs.last_hidden_state, attention_mask)
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(
+            if aux_loss is not None:
+                weight = (self.config.router_aux_loss_coef or 0) * _share_of_step(labels, **kwargs)
+                loss = loss + (aux_loss.to(labels.device) * weight).to(loss.device)
+        return MoeCausalLMOutputWithPast(
             loss=loss,
+            aux_loss=aux_loss,
             logits=logits,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
+            router_logits=outputs.router_logits,
             **{CACHE: getattr(outputs, CACHE)},
         )
+
+    def generate(
+        self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Transformers' `generate`. On a GPU it decodes by CUDA graphs, unless `disable_compile=True`."""
+        make_countable(kwargs.get(CACHE))
+        configured = any(
+            config is not None and config.disable_compile for config in (generation_config, self.generation_config)
+        )
+        with replaying(None if kwargs.get("disable_compile", configured) else self.model):
+            return super().generate(inputs, generation_config, *args, **kwargs)
 
     def create_masks_for_generate(
         self, inputs_embeds: Tensor, attention_mask: Tensor | None, **kwargs: Any
     ) -> dict[str, Tensor | None]:
         """For static caches. Transformers' version forgets that a single token can be padding."""
         return inputs.masks_by_layer_type(self.config, inputs_embeds, attention_mask, kwargs[CACHE])
+
+    def _prepare_cache_for_generation(
+        self, generation_config: GenerationConfig, model_kwargs: dict, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
+        make_countable(model_kwargs.get(CACHE))
+
+    def _balancing_loss(self, router_logits: tuple[Tensor, ...], like: Tensor, mask: Tensor | dict | None) -> Tensor:
+        if (
+            torch.is_grad_enabled()
+            and like.requires_grad
+            and not router_logits[-1].requires_grad
+            and self.is_gradient_checkpointing
+        ):
+            raise ValueError("Reentrant checkpointing cuts off the balancing loss. Set use_reentrant=False.")
+        real = mask[:, -like.shape[1] :] if isinstance(mask, Tensor) and mask.dim() == 2 else None
+        return load_balancing_loss_func(router_logits, self.config.num_experts, self.config.num_experts_per_tok, real)
+
+
+def _share_of_step(
+    labels: Tensor, num_items_in_batch: Tensor | int | None = None, shift_labels: Tensor | None = None, **_: Any
+) -> Tensor | float:
+    """This batch's part of an accumulated step. Trainer sums such losses, and does not average them."""
+    if num_items_in_batch is None:
+        return 1.0
+    targets = labels[..., 1:] if shift_labels is None else shift_labels
+    return (targets != -100).sum() / torch.as_tensor(num_items_in_batch, device=targets.device).clamp(min=1)
 
 
 class CQSAHybridForSequenceClassification(GenericForSequenceClassification, CQSAHybridPreTrainedModel):

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
+from hf_cqsa.compat import length_counters
+
 
 class Slot(IntEnum):
     """The layer's recurrent states. Zeros mean an empty past in each."""
 
     SCAN = 0  # fp32 [batch, heads, head_dim, state]
     CONV = 1  # [batch, width - 1, channels]: the convolution's latest real inputs
-    WINDOW = 2  # [batch, sinks + window - 1, 2 * kv_heads * head_dim]: keys and values
+    WINDOW = 2  # [batch, sinks + window, 2 * kv_heads * head_dim]: keys and values, as ring.py lays them out
 
 
 class LayerState:
@@ -55,3 +57,15 @@ class LayerState:
 
     def write(self, slot: Slot, state: Tensor) -> None:
         self.cache.update_recurrent_state(state.contiguous(), self.layer, int(slot))
+
+
+def state_stores(cache: Cache) -> list[tuple[dict[int, Tensor], int]]:
+    """The dictionary and the key of every recurrent state that the cache holds."""
+    stores = (getattr(layer, "recurrent_states", {}) for layer in cache.layers)
+    return [(store, slot) for store in stores for slot, state in store.items() if state is not None]
+
+
+def count_one_token(cache: Cache) -> None:
+    """`LayerState.count` for one real token, in every layer at once."""
+    if layers := [layer for layer in cache.layers if hasattr(layer, "conv_states")]:
+        torch._foreach_add_([layer.conv_states[0] for layer in layers] + length_counters(layers), 1)

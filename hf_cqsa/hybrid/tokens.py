@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hf_cqsa.attention.mask import document_bounds, make_spans
+from hf_cqsa.hybrid.ring import Ring, make_ring
 
 
 class Piece(NamedTuple):
@@ -20,9 +20,8 @@ class Piece(NamedTuple):
     order: Tensor | None  # [batch, length]: the token at each place; None without padding
     real: Tensor | None  # [batch, length], in that order
     documents: Tensor | None  # [batch, length], in that order; never decreases
-    seen: Tensor | None  # [batch, 1]: real tokens before the piece; None without a past
-    running_total: Tensor  # [batch, length]: real tokens so far, in the call's order
-    window_spans: Tensor | None
+    running_total: Tensor | None  # [batch, length]: real tokens so far, in the call's order; None if counted elsewhere
+    ring: Ring | None  # None without a local window
 
     def gather(self, x: Tensor) -> Tensor:
         """The piece's part of x [batch or 1, tokens, width], real tokens first."""
@@ -86,22 +85,10 @@ def make_piece(
     running_total, order = places + 1, None
     if real is not None:
         running_total = real.cumsum(1)
+    if real is not None and length > 1:
         real, order = real.sort(dim=1, descending=True, stable=True)
         documents = None if documents is None else documents.gather(1, order).cummax(1).values
     if seen is not None:
         running_total = running_total + seen
-    spans = _window_spans(places, documents, seen, window, sinks) if window else None
-    return Piece(tokens.start, tokens.stop, order, real, documents, seen, running_total, spans)
-
-
-def _window_spans(places: Tensor, documents: Tensor | None, seen: Tensor | None, window: int, sinks: int) -> Tensor:
-    """Two bands, sinks and window. With a past, the keys are the stored sinks, the stored window, then the piece."""
-    if seen is None:
-        first = places * 0 if documents is None else document_bounds(documents)[0]
-        oldest = (places - window + 1).maximum(first)
-        bands = [(oldest, places + 1), (first, (first + sinks).minimum(oldest))]
-    else:
-        oldest = (places + seen - window + 1).clamp(min=0)
-        stored = sinks + window - 1
-        bands = [(oldest - seen + stored, places + 1 + stored), (places * 0, oldest.clamp(max=sinks))]
-    return make_spans(bands if sinks else bands[:1], *places.shape)
+    ring = make_ring(places, running_total[:, -1:], documents, seen, window, sinks) if window else None
+    return Piece(tokens.start, tokens.stop, order, real, documents, running_total, ring)

@@ -1,6 +1,8 @@
 """The same answer however the tokens arrive."""
 
+import copy
 import itertools
+import random
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from transformers import DynamicCache, StaticCache
 
 from cqsa_conversion.evaluation import cache_bytes
 from hf_cqsa.compat import CACHE
+from hf_cqsa.hybrid import backbone
 from tiny import assert_same, hybrid, token_ids
 
 GREEDY = {"max_new_tokens": 7, "do_sample": False, "disable_compile": True}
@@ -124,9 +127,78 @@ def test_prompt_lookup_is_exact_or_refused(model):
 
 
 @pytest.mark.parametrize("layers", ["amm", "mma", "aa", "mm"])
-def test_layer_patterns(layers, device):
-    model, ids = hybrid(device, layers, local_window=4), token_ids(device, 2, 20)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_layer_patterns(layers, cache, device):
+    model, (ids, mask) = hybrid(device, layers, local_window=4), (x[:2] for x in padded_rows(device))
     assert_same(in_pieces(model, ids, [6, 7], DynamicCache(config=model.config)), model(ids).logits)
+    expected = model.generate(ids, attention_mask=mask, use_cache=False, **GREEDY)
+    assert torch.equal(model.generate(ids, attention_mask=mask, cache_implementation=cache, **GREEDY), expected)
+
+
+@pytest.mark.parametrize("seed", range(25))
+@torch.no_grad()
+def test_random_splits_and_padding(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    window = {"local_window": rng.choice([1, 2, 3, 7, 50]), "local_sinks": rng.choice([0, 1, 4])}
+    model = hybrid("cpu", rng.choice(["m", "ma", "am"]), mamba_d_conv=rng.choice([2, 4]), **window)
+    ids, mask = token_ids("cpu", 3, 24), torch.rand(3, 24) < torch.tensor([[1], [0.8], [0.4]])
+    cuts = sorted(rng.sample(range(1, 24), rng.choice([2, 8, 18])))
+    logits = in_pieces(model, ids, cuts, DynamicCache(config=model.config), mask)
+    for row, real in enumerate(mask):
+        assert_same(logits[row, real], model(ids[row, real][None], use_cache=False).logits[0])
+
+
+@pytest.mark.parametrize("rope", [{"rope_type": "default"}, {"rope_type": "dynamic", "factor": 2.0}], ids=str)
+@pytest.mark.parametrize("attention", ["cqsa", "sdpa"])
+@pytest.mark.parametrize("keep", [0, 1, 11])
+@torch.no_grad()
+def test_a_long_prompt_goes_in_segments(rope, attention, keep, device, monkeypatch):
+    model = hybrid(device, local_window=5, rope_parameters=rope | {"rope_theta": 100.0}, max_position_embeddings=10)
+    model.set_attn_implementation(attention)
+    (ids, mask), lengths = padded_rows(device), []
+    expected = copy.deepcopy(model)(ids, attention_mask=mask, logits_to_keep=keep, use_cache=False).logits
+    monkeypatch.setattr(backbone, "SEGMENT_BYTES", 0)
+    monkeypatch.setattr(backbone, "MIN_SEGMENT_TOKENS", 8)
+    model.model.norm.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
+    output, real = model(ids, attention_mask=mask, logits_to_keep=keep), mask.bool()[:, -keep:]
+    assert lengths == [8, 8, 8, 6]
+    assert_same(output.logits[real], expected[real])
+    assert getattr(output, CACHE).get_seq_length() == 30
+
+
+@torch.no_grad()
+def test_keys_grow_in_place_and_copies_stay_apart(device):
+    model, ids = hybrid(device, "a"), token_ids(device, 2, 12)
+    ids[1, :10] = ids[0, :10]
+    cache = getattr(model(ids[:1, :10]), CACHE)
+    address, fork = cache.layers[0].keys.data_ptr(), copy.copy(cache)
+    fork.layers = [copy.copy(cache.layers[0])]
+    for token in (10, 11):
+        logits = [model(ids[row, None, token, None], **{CACHE: each}).logits for row, each in enumerate((cache, fork))]
+    assert_same(torch.cat(logits), model(ids).logits[:, -1:])
+    assert cache.layers[0].keys.data_ptr() == address
+
+
+def test_generating_while_checkpointing_keeps_the_cache(model):
+    ids = token_ids(model.device, 1, 9)
+    expected = model.generate(ids, **GREEDY)
+    model.train().gradient_checkpointing_enable()
+    assert torch.equal(model.generate(ids, **GREEDY), expected)
+    with torch.enable_grad(), pytest.raises(ValueError, match="cache twice"):
+        model(ids, **{CACHE: DynamicCache(config=model.config)})
+
+
+def test_an_assistant_is_exact_or_refused(model):
+    ids, assistant = token_ids(model.device, 1, 20), copy.deepcopy(model)
+    assistant.lm_head.weight.mul_(1 + torch.randn_like(assistant.lm_head.weight) / 3)
+    assistant.generation_config.assistant_confidence_threshold = 0
+    options = GREEDY | {"max_new_tokens": 20}
+    if not hasattr(transformers.Cache, "get_recurrent_states_to_keep"):
+        with pytest.raises(ValueError, match="stateful"):
+            model.generate(ids, assistant_model=assistant, **options)
+    else:
+        assert torch.equal(model.generate(ids, assistant_model=assistant, **options), model.generate(ids, **options))
 
 
 def test_recurrent_layers_keep_a_fixed_size(device):

@@ -1,0 +1,46 @@
+"""Models with random bf16 weights, and the timing of their `generate`."""
+
+import time
+
+import torch
+from transformers import AutoModelForCausalLM, StoppingCriteria
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 2**18,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+
+
+def build(config, auto=AutoModelForCausalLM):
+    torch.cuda.empty_cache()
+    with torch.device("cuda"):
+        return auto.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def prompt(tokens, batch=1):
+    return torch.randint(1, 1000, (batch, tokens), device="cuda")
+
+
+class Clock(StoppingCriteria):
+    """Notes when each token is ready."""
+
+    def __init__(self):
+        self.times = []
+
+    def __call__(self, input_ids, scores, **_):
+        torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+
+def timed_generate(model, ids, new_tokens=24, **options):
+    """Seconds to the first token, and the mean of the milliseconds for each later one."""
+    clock = Clock()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    model.generate(ids, max_new_tokens=new_tokens, stopping_criteria=[clock], **options)
+    return clock.times[0] - start, (clock.times[-1] - clock.times[0]) / max(new_tokens - 1, 1) * 1e3

@@ -1,0 +1,55 @@
+"""The full attention of a hybrid: Llama's, with fused RoPE and a cache that grows in place."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import LlamaAttention, eager_attention_forward
+
+from cqsa_kernels.pointwise import rotate
+from hf_cqsa.hybrid import kv
+
+if TYPE_CHECKING:
+    from hf_cqsa.hybrid.replay.recording import Recording
+
+
+def project(module: LlamaAttention, x: Tensor, rotation: tuple[Tensor, ...] | None) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as [batch, length, heads, dim]."""
+    q, k, v = (each(x).unflatten(-1, (-1, module.head_dim)) for each in (module.q_proj, module.k_proj, module.v_proj))
+    return (q, k, v) if rotation is None else (*rotate(q, k, *rotation), v)
+
+
+class FullAttention(LlamaAttention):
+    def forward(
+        self,
+        hidden_states: Tensor,
+        rotation: tuple[Tensor, Tensor] | None,
+        recording: "Recording | None" = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        q, k, v = project(self, hidden_states, rotation)
+        attend = functools.partial(self._attend, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        if recording is None:
+            out, weights = attend(**kwargs)
+        else:
+            out, weights = recording.gap(attend, torch.empty_like(q))[0], None
+        return self.o_proj(out.flatten(2)), weights
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attention_mask: Tensor | None = None,
+        past: Cache | None = None,
+        coming: int = 0,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        if past is not None:
+            k, v = kv.append(past, self.layer_idx, k, v, coming)
+        function = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        dropout = self.attention_dropout if self.training else 0.0
+        return function(self, q, k, v, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs)

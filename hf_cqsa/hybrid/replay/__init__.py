@@ -1,0 +1,1 @@
+"""Decoding by CUDA graphs inside `generate`."""

@@ -1,0 +1,93 @@
+"""CUDA graphs with gaps, in which work whose shapes change from step to step runs as usual."""
+
+import contextlib
+import functools
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CAPTURING = threading.Lock()
+
+
+@functools.cache
+def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    # cuBLAS keeps a workspace for every stream that it has seen, so all recordings share these two.
+    return torch.cuda.Stream(device), torch.cuda.Stream(device)
+
+
+class Recording:
+    """Capturing runs nothing. A replay reads and writes the very tensors that the capture saw."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.nbytes, self.pool = device, 0, torch.cuda.graph_pool_handle()
+        self.graphs: list[torch.cuda.CUDAGraph] = []
+        self.gaps: list[tuple[Callable[..., tuple], tuple[Tensor, ...]]] = []
+
+    def capture(self, function: Callable[[], Tensor]) -> Tensor:
+        with _CAPTURING, torch.cuda.stream(_streams(self.device)[0]), _uncached_casts(), _no_collection():
+            # Nothing can be freed during a capture, and the pools of dropped graphs are freed only by this.
+            torch.cuda.empty_cache()
+            reserved = torch.cuda.memory_reserved(self.device)
+            self._begin()
+            try:
+                return function()
+            finally:
+                self.graphs[-1].capture_end()
+                self.nbytes = max(torch.cuda.memory_reserved(self.device) - reserved, 0)
+
+    def gap(self, function: Callable[..., tuple], *results: Tensor) -> tuple[Tensor, ...]:
+        """Call `function` at this point of each replay, with the replay's keywords, and put its results in these."""
+        self.graphs[-1].capture_end()
+        self.gaps.append((function, results))
+        self._begin()
+        return results
+
+    def side_by_side(self, first: Callable[[], Tensor], second: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
+        """Two independent branches, so that the small kernels of one hide behind the products of the other."""
+        main, side = _streams(self.device)
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                result = second()
+            return first(), result
+        finally:
+            main.wait_stream(side)
+
+    def replay(self, **keywords: Any) -> None:
+        for graph, (function, results) in zip(self.graphs, self.gaps, strict=False):
+            graph.replay()
+            for result, value in zip(results, function(**keywords), strict=False):
+                result.copy_(value)
+        self.graphs[-1].replay()
+
+    def _begin(self) -> None:
+        # A capture claims the generator's state, and other threads could not sample meanwhile. It gets a copy.
+        generator = torch.cuda.default_generators[self.device.index]
+        shared = generator.graphsafe_get_state()
+        self.graphs.append(torch.cuda.CUDAGraph())
+        generator.graphsafe_set_state(generator.clone_state())
+        try:
+            self.graphs[-1].capture_begin(self.pool, capture_error_mode="thread_local")
+        finally:
+            generator.graphsafe_set_state(shared)
+
+
+def _uncached_casts() -> torch.autocast:
+    """Autocast frees its cached weights when its block ends, and a graph may outlive that."""
+    return torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph would end the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

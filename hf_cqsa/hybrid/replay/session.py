@@ -1,0 +1,116 @@
+"""Decides which calls of a `generate` are replayed, and keeps recorded steps for the next one.
+
+Only `generate` replays, because nothing changes the model between its steps: one look at the model covers them all.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache
+
+from cqsa_kernels.dispatch import INTERPRETED, uses_triton
+from hf_cqsa.hybrid.inputs import Call
+from hf_cqsa.hybrid.replay.fingerprint import fingerprint
+from hf_cqsa.hybrid.replay.step import RecordedStep
+from hf_cqsa.hybrid.state import state_stores
+
+if TYPE_CHECKING:
+    from hf_cqsa.hybrid.backbone import CQSAHybridModel
+
+# What a model keeps between calls. A larger step is recorded anew each time, which a large batch hardly notices.
+KEPT_STEPS, KEPT_BYTES = 4, 2**29
+
+_current: ContextVar["Session | None"] = ContextVar("hf_cqsa_session", default=None)
+_kept: "weakref.WeakKeyDictionary[CQSAHybridModel, list[RecordedStep]]" = weakref.WeakKeyDictionary()
+_kept_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def replaying(model: "CQSAHybridModel | None") -> Iterator[None]:
+    """For the length of one `generate`. With None, nothing is replayed."""
+    session = None if model is None else Session(model)
+    token = _current.set(session)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        if session is not None:
+            session.close()
+
+
+def replayed(model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: Any) -> Tensor | None:
+    """The call's last hidden states, or None if it has to run as usual."""
+    session = None if torch.compiler.is_compiling() else _current.get()
+    if session is None or session.model is not model or (step := session.step_for(embeds, call)) is None:
+        return None
+    return step.run(embeds, call, **attention)
+
+
+def can_replay_on(embeds: Tensor, head_dim: int) -> bool:
+    # The window's twin reads its spans on the host.
+    if INTERPRETED or not uses_triton(embeds.device, embeds.dtype, head_dim):
+        return False
+    # Recordings share cuBLAS workspaces, so their replays must not overlap.
+    return torch.cuda.current_stream(embeds.device) == torch.cuda.default_stream(embeds.device)
+
+
+class Session:
+    def __init__(self, model: "CQSAHybridModel") -> None:
+        self.model = model
+        self.cache: Cache | None = None
+        self.shapes: tuple | None = None
+        self.key: list | None = None
+        self.step: RecordedStep | None = None
+
+    def step_for(self, embeds: Tensor, call: Call) -> RecordedStep | None:
+        if self.cache is None:
+            self.cache = call.cache
+            return None
+        if call.cache is not self.cache or not _is_plain_step(embeds, call):
+            return None
+        shapes = embeds.shape, embeds.dtype, call.position_ids.shape, call.position_ids.dtype
+        if self.shapes is None:
+            # If nothing is recorded yet, this step runs as usual and compiles the kernels.
+            self.shapes = shapes
+            self._look_up(embeds)
+        elif self.step is None and self.key is not None and shapes == self.shapes:
+            self.step = RecordedStep(self.model, embeds, call, self.key)
+        return self.step if shapes == self.shapes else None
+
+    def close(self) -> None:
+        if self.step is None or self.step.nbytes > KEPT_BYTES:
+            return
+        self.step.detach_from(self.cache)
+        with _kept_lock:
+            steps = _kept.setdefault(self.model, [])
+            steps.append(self.step)
+            while len(steps) > KEPT_STEPS or sum(step.nbytes for step in steps) > KEPT_BYTES:
+                del steps[0]
+
+    def _look_up(self, embeds: Tensor) -> None:
+        model = self.model
+        if not can_replay_on(embeds, model.config.head_dim):
+            return
+        marks = fingerprint([model.layers, model.norm, model.rotary_emb], model.config, embeds.device)
+        if marks is None:
+            return
+        self.key = [self.shapes, [store[slot].dtype for store, slot in state_stores(self.cache)], marks]
+        with _kept_lock:
+            # Taken out while in use, so that another thread records its own.
+            steps = _kept.get(model, [])
+            self.step = next((step for step in steps if step.key == self.key), None)
+            if self.step is not None:
+                steps.remove(self.step)
+
+
+def _is_plain_step(embeds: Tensor, call: Call) -> bool:
+    cache = call.cache
+    if embeds.shape[1] != 1 or call.real is not None or call.rollback or torch.is_grad_enabled():
+        return False
+    return cache is not None and type(cache) is DynamicCache and not cache.offloading
