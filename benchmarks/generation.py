@@ -1,7 +1,5 @@
 """Models with random bf16 weights, and the timing of their `generate`."""
 
-import time
-
 import torch
 from transformers import AutoModelForCausalLM, StoppingCriteria
 
@@ -26,21 +24,26 @@ def prompt(tokens, batch=1):
 
 
 class Clock(StoppingCriteria):
-    """Notes when each token is ready."""
+    """Notes when each token is ready, without making the host wait for it."""
 
     def __init__(self):
-        self.times = []
+        self.events = []
 
     def __call__(self, input_ids, scores, **_):
-        torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
+        self.mark()
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+
+    def mark(self):
+        self.events.append(torch.cuda.Event(enable_timing=True))
+        self.events[-1].record()
 
 
 def timed_generate(model, ids, new_tokens=24, **options):
     """Seconds to the first token, and the mean of the milliseconds for each later one."""
     clock = Clock()
     torch.cuda.synchronize()
-    start = time.perf_counter()
+    clock.mark()
     model.generate(ids, max_new_tokens=new_tokens, stopping_criteria=[clock], **options)
-    return clock.times[0] - start, (clock.times[-1] - clock.times[0]) / max(new_tokens - 1, 1) * 1e3
+    torch.cuda.synchronize()
+    start, first, last = clock.events[0], clock.events[1], clock.events[-1]
+    return start.elapsed_time(first) / 1e3, first.elapsed_time(last) / max(new_tokens - 1, 1)

@@ -1,7 +1,8 @@
 """Tiny models whose every weight matters."""
 
 import torch
-from transformers import Trainer, TrainingArguments
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 from hf_cqsa import CQSAHybridConfig, CQSAHybridForCausalLM
 
@@ -41,14 +42,21 @@ def token_ids(device, *shape):
     return torch.randint(1, SIZES["vocab_size"], shape).to(device)
 
 
+def word_tokenizer():
+    """Its words are the token ids, written out."""
+    tokenizer = Tokenizer(models.WordLevel({"_": 0} | {str(n): n for n in range(1, SIZES["vocab_size"])}, "_"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="_", eos_token="_", padding_side="left")
+
+
 def assert_same(actual, expected):
     """Equal up to the fp32 rounding of a few layers."""
     torch.testing.assert_close(actual, expected, atol=5e-5, rtol=1e-4)
 
 
-def train(model, rows, folder, device, **arguments):
+def train(model, rows, folder, device, resume=None, **arguments):
     defaults = {"learning_rate": 1e-2, "report_to": [], "save_strategy": "no", "disable_tqdm": True}
     arguments = TrainingArguments(folder, use_cpu=device.type == "cpu", **defaults | arguments)
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in rows])
-    trainer.train()
+    trainer.train(resume and str(resume))
     return trainer

@@ -38,6 +38,11 @@ class FullAttention(LlamaAttention):
             out, weights = recording.gap(attend, torch.empty_like(q))[0], None
         return self.o_proj(out.flatten(2)), weights
 
+    def remember(self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor] | None, past: Cache, coming: int) -> None:
+        """Fill the cache, for tokens whose results no one will read."""
+        _, k, v = project(self, hidden_states, rotation)
+        kv.append(past, self.layer_idx, k.transpose(1, 2), v.transpose(1, 2), coming)
+
     def _attend(
         self,
         q: Tensor,

@@ -27,6 +27,8 @@ from hf_cqsa.hybrid.replay.session import replayed
 # A prompt goes through the model in segments whose activations take about this much.
 SEGMENT_BYTES = 2**31
 MIN_SEGMENT_TOKENS = 256
+# The device idles while a step's first graph is launched, so the first ones are short.
+CUTS = (1, 3)
 OUTPUT_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -121,11 +123,11 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
             kept = []
             for start in range(0, call.length, size):
                 stop = min(start + size, call.length)
-                context = {"coming": call.length - stop, "last_position": call.position_ids.max()}
+                unread = 0 < tokens_to_keep <= call.length - stop
+                context = {"coming": call.length - stop, "last_position": call.position_ids.max(), "unread": unread}
                 part = inputs.segment(self.config, call, start, stop)
-                kept.append(self._run(tokens[:, start:stop], inputs_embeds is not None, part, False, kwargs | context))
-                if 0 < tokens_to_keep <= call.length - stop:
-                    kept.clear()
+                result = self._run(tokens[:, start:stop], inputs_embeds is not None, part, False, kwargs | context)
+                kept += [] if unread else [result]
             hidden_states = torch.cat(kept, 1)
         return MoeModelOutputWithPast(last_hidden_state=hidden_states, **{CACHE: call.cache})
 
@@ -135,12 +137,16 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         position_ids: Tensor,
         last_position: Tensor | None = None,
         recording: Recording | None = None,
+        unread: bool = False,
         **kwargs: Any,
     ) -> Tensor:
         rotation = self._rotation(hidden_states, position_ids, last_position, recording)
-        for layer in self.layers:
-            hidden_states = layer(hidden_states, rotation=rotation, recording=recording, **kwargs)
-        return self.norm(hidden_states)
+        for number, layer in enumerate(self.layers, 1):
+            last_unread = unread and number == len(self.layers)
+            hidden_states = layer(hidden_states, rotation=rotation, recording=recording, unread=last_unread, **kwargs)
+            if recording is not None and number in CUTS:
+                recording.cut()
+        return hidden_states if unread else self.norm(hidden_states)
 
     def _run(self, tokens: Tensor, embedded: bool, call: inputs.Call, may_replay: bool, kwargs: dict) -> Tensor:
         embeds = tokens if embedded else self.embed_tokens(tokens)

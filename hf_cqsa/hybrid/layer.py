@@ -1,9 +1,11 @@
 """One decoder layer of either kind."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from peft.helpers import disable_input_dtype_casting
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -54,13 +56,31 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
         pieces: list[Piece],
         past: Cache | None = None,
         recording: "Recording | None" = None,
+        unread: bool = False,
         **kwargs: Any,
     ) -> Tensor:
-        """The cache comes as `past`: under its usual name, a checkpointed layer would drop it without gradients too."""
-        hidden_states = hidden_states + self._mix(
-            self.input_layernorm(hidden_states), rotation, pieces, past, recording, kwargs
-        )
-        return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
+        """With `unread`, the layer only fills the cache, and returns no tokens.
+
+        The cache comes as `past`: under its usual name, a checkpointed layer would drop it without gradients too.
+        """
+        if unread:
+            normed = self.input_layernorm(hidden_states)
+            if isinstance(self.self_attn, FullAttention):
+                self.self_attn.remember(normed, rotation, past, kwargs["coming"])
+            else:
+                self._mix(normed, rotation, pieces, past, None, kwargs)
+            return hidden_states[:, :0]
+        with self._adapters_left_to_autocast(hidden_states):
+            hidden_states = hidden_states + self._mix(
+                self.input_layernorm(hidden_states), rotation, pieces, past, recording, kwargs
+            )
+            return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
+
+    def _adapters_left_to_autocast(self, x: Tensor) -> AbstractContextManager:
+        """PEFT would widen each adapter's input to fp32, only for autocast to narrow it again: a seventh of a step."""
+        if self.training and not torch.compiler.is_compiling() and torch.is_autocast_enabled(x.device.type):
+            return disable_input_dtype_casting(self)
+        return nullcontext()
 
     def _mix(
         self,

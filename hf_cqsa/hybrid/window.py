@@ -40,6 +40,8 @@ def _with_past(new: Tensor, ring: Ring, state: LayerState) -> Tensor:
     """Put `new` [batch, length, width] into the ring, and return the keys that its spans count."""
     stored = state.read(Slot.WINDOW) if ring.has_past else None
     arriving = new if new.shape[1] == 1 else new.take_along_dim(ring.sources, 1)
+    if stored is not None and ring.recent is None and state.writable_in_place():
+        return torch.where(ring.renewed, arriving, stored, out=stored)
     updated = torch.where(ring.renewed, arriving, 0.0 if stored is None else stored)
     keys = new if stored is None else updated
     if stored is not None and ring.recent is not None:

@@ -150,17 +150,19 @@ def test_random_splits_and_padding(seed):
 
 
 @pytest.mark.parametrize("rope", [{"rope_type": "default"}, {"rope_type": "dynamic", "factor": 2.0}], ids=str)
-@pytest.mark.parametrize("attention", ["cqsa", "sdpa"])
+@pytest.mark.parametrize(("layers", "attention"), [("mam", "cqsa"), ("ama", "cqsa"), ("ama", "sdpa")])
 @pytest.mark.parametrize("keep", [0, 1, 11])
 @torch.no_grad()
-def test_a_long_prompt_goes_in_segments(rope, attention, keep, device, monkeypatch):
-    model = hybrid(device, local_window=5, rope_parameters=rope | {"rope_theta": 100.0}, max_position_embeddings=10)
+def test_a_long_prompt_goes_in_segments(rope, layers, attention, keep, device, monkeypatch):
+    model = hybrid(
+        device, layers, local_window=5, rope_parameters=rope | {"rope_theta": 100.0}, max_position_embeddings=10
+    )
     model.set_attn_implementation(attention)
     (ids, mask), lengths = padded_rows(device), []
     expected = copy.deepcopy(model)(ids, attention_mask=mask, logits_to_keep=keep, use_cache=False).logits
     monkeypatch.setattr(backbone, "SEGMENT_BYTES", 0)
     monkeypatch.setattr(backbone, "MIN_SEGMENT_TOKENS", 8)
-    model.model.norm.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
+    model.model.embed_tokens.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
     output, real = model(ids, attention_mask=mask, logits_to_keep=keep), mask.bool()[:, -keep:]
     assert lengths == [8, 8, 8, 6]
     assert_same(output.logits[real], expected[real])

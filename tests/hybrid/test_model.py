@@ -1,12 +1,8 @@
-import json
-import subprocess
-import sys
-
 import pytest
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch.nn.functional import conv1d, rms_norm, silu, softplus
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache
+from transformers import DynamicCache
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from hf_cqsa import CQSAHybridConfig, CQSAHybridForCausalLM
@@ -72,43 +68,12 @@ def test_without_rope_attention_ignores_positions():
         assert torch.allclose(stretched, model(ids).logits) == ignores
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_save_and_load(tmp_path, tied):
-    model = hybrid(local_window=4, tie_word_embeddings=tied)
-    model.save_pretrained(tmp_path)
-    torch.manual_seed(1)
-    loaded, ids = AutoModelForCausalLM.from_pretrained(tmp_path), token_ids("cpu", 1, 9)
-    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
-    assert torch.equal(loaded(ids).logits, model(ids).logits)
-    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
-    assert AutoModel.from_pretrained(tmp_path)(ids).last_hidden_state.shape == (1, 9, 48)
-    assert AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=3)(ids).logits.shape == (1, 3)
-    saved = json.loads((tmp_path / "config.json").read_text(), parse_constant=pytest.fail)
-    assert (saved["model_type"], saved["format_version"]) == ("cqsa_hybrid", 1)
+def test_depth_does_not_inflate_a_new_model():
+    def scale(layers):
+        model = CQSAHybridForCausalLM(hybrid_config("m" * layers))
+        return model(token_ids("cpu", 2, 30), output_hidden_states=True).hidden_states[-2].std()
 
-
-def test_decays_and_states_stay_in_fp32(tmp_path, device):
-    hybrid(local_window=4).save_pretrained(tmp_path)
-    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).to(device)
-    wide = {name.split(".", 3)[-1] for name, weight in model.named_parameters() if weight.dtype == torch.float32}
-    assert wide == {"mamba.A_log", "mamba.D", "mamba.dt_bias"}
-    output = model(token_ids(device, 1, 9))
-    assert output.logits.dtype == torch.bfloat16
-    assert getattr(output, CACHE).layers[0].recurrent_states[0].dtype == torch.float32
-
-
-def test_a_fresh_process_loads_and_saves_it_without_an_import(tmp_path, monkeypatch):
-    hybrid().save_pretrained(tmp_path / "first")
-    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
-    load = "AutoModelForCausalLM.from_pretrained('first', trust_remote_code=True).save_pretrained('second')"
-    subprocess.run(
-        [sys.executable, "-c", f"from transformers import AutoModelForCausalLM; {load}"], cwd=tmp_path, check=True
-    )
-    first, second = (
-        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("first", "second")
-    )
-    assert first == second
+    assert scale(32) < 1.5 * scale(4)
 
 
 def test_a_new_model_starts_near_chance():

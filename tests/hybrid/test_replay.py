@@ -179,7 +179,7 @@ class TestOnAGpu:
         assert counts["recorded"] == 1 and litter
 
     def test_experts_replay_by_default(self, device, counts):
-        assert_replay_changes_nothing(hybrid(device, num_experts=4).bfloat16(), token_ids(device, 2, 7))
+        assert_replay_changes_nothing(hybrid(device, num_experts=4), token_ids(device, 2, 7))
         assert counts["replayed"] == 7
 
     def test_sampling_draws_the_same_tokens(self, device, counts):

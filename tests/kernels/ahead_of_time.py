@@ -81,6 +81,13 @@ def pointwise(dtype):
     swiglu(*rotate(q, q, angles, angles)).sum().backward()
 
 
+def vector(dtype):
+    from cqsa_kernels.vector import linear, rms_norm
+
+    x, weight = torch.empty(1, 4096, dtype=dtype), torch.empty(64, 4096, dtype=dtype)
+    linear(rms_norm(x, [4096], x[0], 1e-5), weight, x[0, :64])
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
@@ -96,4 +103,5 @@ if __name__ == "__main__":
     scan(torch.bfloat16, 128, length=4096)
     scan(torch.bfloat16, 128, length=1)
     mixer(torch.bfloat16)
+    vector(torch.bfloat16)
     pointwise(torch.bfloat16)

@@ -49,7 +49,7 @@ def replayed(model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: 
     session = None if torch.compiler.is_compiling() else _current.get()
     if session is None or session.model is not model or (step := session.step_for(embeds, call)) is None:
         return None
-    return step.run(embeds, call, **attention)
+    return step.run(model, embeds, call, **attention)
 
 
 def can_replay_on(embeds: Tensor, head_dim: int) -> bool:
@@ -65,7 +65,6 @@ class Session:
         self.model = model
         self.cache: Cache | None = None
         self.shapes: tuple | None = None
-        self.key: list | None = None
         self.step: RecordedStep | None = None
 
     def step_for(self, embeds: Tensor, call: Call) -> RecordedStep | None:
@@ -76,11 +75,7 @@ class Session:
             return None
         shapes = embeds.shape, embeds.dtype, call.position_ids.shape, call.position_ids.dtype
         if self.shapes is None:
-            # If nothing is recorded yet, this step runs as usual and compiles the kernels.
-            self.shapes = shapes
-            self._look_up(embeds)
-        elif self.step is None and self.key is not None and shapes == self.shapes:
-            self.step = RecordedStep(self.model, embeds, call, self.key)
+            self.shapes, self.step = shapes, _take_step(self.model, embeds, call, shapes)
         return self.step if shapes == self.shapes else None
 
     def close(self) -> None:
@@ -93,20 +88,21 @@ class Session:
             while len(steps) > KEPT_STEPS or sum(step.nbytes for step in steps) > KEPT_BYTES:
                 del steps[0]
 
-    def _look_up(self, embeds: Tensor) -> None:
-        model = self.model
-        if not can_replay_on(embeds, model.config.head_dim):
-            return
-        marks = fingerprint([model.layers, model.norm, model.rotary_emb], model.config, embeds.device)
-        if marks is None:
-            return
-        self.key = [self.shapes, [store[slot].dtype for store, slot in state_stores(self.cache)], marks]
-        with _kept_lock:
-            # Taken out while in use, so that another thread records its own.
-            steps = _kept.get(model, [])
-            self.step = next((step for step in steps if step.key == self.key), None)
-            if self.step is not None:
-                steps.remove(self.step)
+
+def _take_step(model: "CQSAHybridModel", embeds: Tensor, call: Call, shapes: tuple) -> RecordedStep | None:
+    """A kept step is taken out while in use, so that another thread records its own."""
+    if not can_replay_on(embeds, model.config.head_dim):
+        return None
+    marks = fingerprint([model.layers, model.norm, model.rotary_emb], model.config, embeds.device)
+    if marks is None:
+        return None
+    key = [shapes, [store[slot].dtype for store, slot in state_stores(call.cache)], marks]
+    with _kept_lock:
+        steps = _kept.get(model, [])
+        for index, step in enumerate(steps):
+            if step.key == key:
+                return steps.pop(index)
+    return RecordedStep(embeds, call, key)
 
 
 def _is_plain_step(embeds: Tensor, call: Call) -> bool:

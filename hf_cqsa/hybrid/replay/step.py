@@ -1,19 +1,32 @@
 """One decode step of a backbone, recorded for one batch size. It serves every length and every cache."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers.cache_utils import Cache
 
+from cqsa_kernels import vector
 from hf_cqsa.hybrid.inputs import Call
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.state import count_one_token, state_stores
 from hf_cqsa.hybrid.tokens import make_piece
 
 if TYPE_CHECKING:
-    from transformers.cache_utils import Cache
-
     from hf_cqsa.hybrid.backbone import CQSAHybridModel
+
+VECTOR_KERNELS: dict[Callable, Callable] = {functional.linear: vector.linear, functional.rms_norm: vector.rms_norm}
+
+
+class _OnVectorKernels(TorchFunctionMode):
+    """Modules are still called as they are, adapters included; only the kernels beneath them change."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        chosen = func if torch.is_autocast_enabled() else VECTOR_KERNELS.get(func, func)
+        return chosen(*args, **(kwargs or {}))
 
 
 class RecordedStep:
@@ -22,36 +35,49 @@ class RecordedStep:
     Keys and values stay with the cache: attention over them runs in the gaps between the graphs.
     """
 
-    def __init__(self, model: "CQSAHybridModel", embeds: Tensor, call: Call, key: list) -> None:
-        self.key, self.recording = key, Recording(embeds.device)
-        self.embeds, self.positions = torch.empty_like(embeds), call.position_ids.clone()
-        self.seen = call.seen.clone() if call.seen is not None and model.config.local_window else None
+    def __init__(self, embeds: Tensor, call: Call, key: list) -> None:
+        self.key, self.compiled = key, False
+        self.embeds, self.positions = torch.empty_like(embeds), torch.empty_like(call.position_ids)
+        self.seen = None if call.seen is None else torch.empty_like(call.seen)
         self.states = [store[slot] for store, slot in state_stores(call.cache)]
+        self.recording: Recording | None = None
+        self.result = self.embeds  # until the recording gives its own
 
-        def step() -> Tensor:
-            window, sinks = model.config.local_window, model.config.local_sinks
-            piece = make_piece(slice(0, 1), self.embeds, None, None, self.seen, window, sinks)
-            arguments: dict[str, Any] = {"pieces": [piece._replace(running_total=None)], "past": call.cache}
-            return model.run_layers(self.embeds, self.positions, recording=self.recording, **arguments)
+    @property
+    def nbytes(self) -> int:
+        return sum(state.nbytes for state in self.states) + (0 if self.recording is None else self.recording.nbytes)
 
-        self.hidden_states = self.recording.capture(step)
-        self.nbytes = self.recording.nbytes + sum(state.nbytes for state in self.states)
-
-    def run(self, embeds: Tensor, call: Call, **attention: Any) -> Tensor:
+    def run(self, model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: Any) -> Tensor:
         for (store, slot), state in zip(state_stores(call.cache), self.states, strict=True):
             # A new cache brings its own tensors, and beam search makes new ones at every step.
             if store[slot] is not state:
                 store[slot] = state.copy_(store[slot])
         self.embeds.copy_(embeds)
         self.positions.copy_(call.position_ids)
-        if self.seen is not None and call.seen is not None:
+        if self.seen is not None and call.seen is not None and model.config.local_window:
             self.seen.copy_(call.seen)
-        self.recording.replay(past=call.cache, **attention)
+        if not self.compiled:
+            hidden_states, self.compiled = self._through_layers(model, past=call.cache, **attention), True
+        else:
+            if self.recording is None:
+                recording = Recording(embeds.device)
+                self.result = recording.capture(
+                    lambda: self._through_layers(model, past=call.cache, recording=recording)
+                )
+                self.recording = recording
+            self.recording.replay(past=call.cache, **attention)
+            hidden_states = self.result.clone()
         count_one_token(call.cache)
-        return self.hidden_states.clone()
+        return hidden_states
 
-    def detach_from(self, cache: "Cache") -> None:
+    def detach_from(self, cache: Cache) -> None:
         """Give the cache states of its own, so that the next one to be decoded leaves it alone."""
         for (store, slot), state in zip(state_stores(cache), self.states, strict=True):
             if store[slot] is state:
                 store[slot] = state.clone()
+
+    def _through_layers(self, model: "CQSAHybridModel", **kwargs: Any) -> Tensor:
+        window = model.config.local_window, model.config.local_sinks
+        piece = make_piece(slice(0, 1), self.embeds, None, None, self.seen, *window)._replace(running_total=None)
+        with _OnVectorKernels():
+            return model.run_layers(self.embeds, self.positions, pieces=[piece], **kwargs)

@@ -1,4 +1,4 @@
-"""The mixer's kernels as one autograd node, so that every gradient is written straight into the projection's."""
+"""The mixer's kernels as one autograd node, which assembles the projection's gradient in place."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -85,17 +85,22 @@ def _backward(
     dfinal: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     p, shape = Parameters(*tensors), _shape(sizes, eps)
-    dprojected, dhistory, dinitial, *_ = _backward_results(projected, tensors, sizes, eps)
-    dconvolved = torch.empty_like(convolved)
-    (gate, unmixed, dt), (dgate, dunmixed, ddt) = shape.split(projected), shape.split(dprojected)
-    dx, dy = shape.scan_inputs(dconvolved)[0], torch.empty_like(y)
+    (gate, unmixed, dt), dout = shape.split(projected), dout.contiguous()
+    dconvolved, ddt, dinitial = torch.empty_like(convolved), dt.new_empty(dt.shape), _empty_state(projected, shape)
+    dx = shape.scan_inputs(dconvolved)[0]
     dBC = dconvolved[..., shape.inner :].unflatten(2, (2, shape.groups, shape.state)).movedim(2, 0)
     with launching_on(projected.device):
-        dnorm = norm.backward(y, gate, p.norm_weight, shape, dout.contiguous(), dy, dgate)
+        dy, dnorm = norm.backward(y, gate, p.norm_weight, shape, dout)
         head_sums = passes.backward(
             *shape.scan_inputs(convolved), Rates(dt, p.A_log, p.dt_bias, real), p.D, states, documents,
             dy.view(dx.shape), dfinal.contiguous(), (dx, dBC, ddt, dinitial),
         )  # fmt: skip
+        # The largest gradient is allocated only now, after the scan's peak. That costs the norm a second pass.
+        del dy
+        dprojected, dhistory, *_ = _backward_results(projected, tensors, sizes, eps)
+        dgate, dunmixed, ddt_place = shape.split(dprojected)
+        ddt_place.copy_(ddt)
+        norm.gate_backward(y, gate, p.norm_weight, shape, dout, dgate)
         dconv = conv.backward(unmixed, p.conv_weight, p.conv_bias, history, documents, dconvolved, dunmixed, dhistory)
     return dprojected, dhistory, dinitial, dconv, head_sums, dnorm
 

@@ -40,10 +40,11 @@ def norm_forward(
 
 @triton.jit(do_not_specialize=["n_rows"])
 def norm_backward(
-    Y: tl.tensor, Gate: tl.tensor, gate_row: int, Weight: tl.tensor, DOut: tl.tensor, DY: tl.tensor, DGate: tl.tensor,
+    Y: tl.tensor, Gate: tl.tensor, gate_row: int, Weight: tl.tensor, DOut: tl.tensor, Result: tl.tensor,
     Sums: tl.tensor, n_rows: int, eps: float, GROUPS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, ALIGN: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The result is dy, with the weight's gradient in Sums; without Sums it is the gate's gradient."""
     group, share = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
     weight = load_weight(Weight, group, WIDTH, BLOCK)[None, :]
     dweight = tl.zeros((ROWS, BLOCK), tl.float32)
@@ -57,12 +58,15 @@ def norm_backward(
         gated = y * gate * sigmoid
         scale = inverse_rms(gated, eps, WIDTH)
         normed, dnormed = gated * scale, dout * weight
-        dweight += tl.where(valid[:, None], dout * normed, 0.0)
         dgated = (dnormed - normed * (tl.sum(dnormed * normed, 1, keep_dims=True) / WIDTH)) * scale * sigmoid
-        store_rows(DY + dense, valid, 1, dgated * gate, WIDTH, ADD=False)
-        store_rows(DGate + projected, valid, 1, dgated * y * (1 + gate * (1 - sigmoid)), WIDTH, ADD=False)
-    columns = tl.arange(0, BLOCK)
-    tl.store(Sums + tl.program_id(0) * WIDTH + columns, tl.sum(dweight, 0), columns < WIDTH)
+        if Sums is None:
+            store_rows(Result + projected, valid, 1, dgated * y * (1 + gate * (1 - sigmoid)), WIDTH, ADD=False)
+        else:
+            dweight += tl.where(valid[:, None], dout * normed, 0.0)
+            store_rows(Result + dense, valid, 1, dgated * gate, WIDTH, ADD=False)
+    if Sums is not None:
+        columns = tl.arange(0, BLOCK)
+        tl.store(Sums + tl.program_id(0) * WIDTH + columns, tl.sum(dweight, 0), columns < WIDTH)
 
 
 def _geometry(gate: Tensor, shape: Shape) -> tuple[int, tuple, int]:
@@ -79,12 +83,16 @@ def forward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, out: Tensor) 
     norm_forward[(blocks * shape.groups,)](y, gate, gate.stride(1), weight, out, *sizes, num_warps=warps)
 
 
-def backward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, dout: Tensor, dy: Tensor, dgate: Tensor) -> Tensor:
-    """Fills dy, and dgate, which is laid out like the gate. Returns the weight's gradient."""
+def backward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, dout: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of y and of the weight."""
     blocks, sizes, warps = _geometry(gate, shape)
     shares = min(blocks, ceil_div(32 * hardware(y.device).processors, warps * shape.groups))
-    sums = y.new_empty(shares, shape.inner, dtype=torch.float32)
-    norm_backward[(shares * shape.groups,)](
-        y, gate, gate.stride(1), weight, dout, dy, dgate, sums, *sizes, num_warps=warps
-    )
-    return sums.sum(0)
+    dy, sums = torch.empty_like(y), y.new_empty(shares, shape.inner, dtype=torch.float32)
+    norm_backward[(shares * shape.groups,)](y, gate, gate.stride(1), weight, dout, dy, sums, *sizes, num_warps=warps)
+    return dy, sums.sum(0)
+
+
+def gate_backward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, dout: Tensor, dgate: Tensor) -> None:
+    """Fills dgate, which is laid out like the gate."""
+    blocks, sizes, warps = _geometry(gate, shape)
+    norm_backward[(blocks * shape.groups,)](y, gate, gate.stride(1), weight, dout, dgate, None, *sizes, num_warps=warps)

@@ -126,11 +126,11 @@ def _load_paths(Paths: tl.tensor, slice_stride: tl.tensor, valid: tl.tensor, SLI
     return total
 
 
-@triton.jit(do_not_specialize=["dt_batch", "length", "chunks"], do_not_specialize_on_alignment=["Dt", "DDt"])
+@triton.jit(do_not_specialize=["dt_batch", "length", "chunks"], do_not_specialize_on_alignment=["Dt"])
 def ssd_decay_backward(
     Dt: tl.tensor, A: tl.tensor, Bias: tl.tensor, Real: tl.tensor, dt_batch: int, dt_token: int, dt_head: int,
-    Factors: tl.tensor, Paths: tl.tensor, DDt: tl.tensor, ddt_token: int, HeadSums: tl.tensor, heads: int, length: int,
-    chunks: int, SLICES: tl.constexpr, CHUNK: tl.constexpr, HEADS: tl.constexpr,
+    Factors: tl.tensor, Paths: tl.tensor, DDt: tl.tensor, HeadSums: tl.tensor, heads: int, length: int, chunks: int,
+    SLICES: tl.constexpr, CHUNK: tl.constexpr, HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, chunk, t = _coordinates(heads, chunks, CHUNK, HEADS)
     tokens = chunk * CHUNK + t
@@ -151,7 +151,7 @@ def ssd_decay_backward(
     d_elapsed = carried + received + at_the_end - sent * dt - decayed
     d_log_decay = tl.where(dt * a * LOG2_E < FLOOR, 0.0, tl.cumsum(d_elapsed, 1, reverse=True))
     ddt = (own + sent + written + a * d_log_decay) * slope
-    tl.store(DDt + (batch * length + tokens) * ddt_token + head, ddt, (head < heads) & (tokens < length))
+    tl.store(DDt + (batch * length + tokens) * heads + head, ddt, (head < heads) & (tokens < length))
     da = tl.sum(d_log_decay * dt, 1, keep_dims=True)
     HeadSums += (batch * chunks + chunk) * 3 * heads + head
     tl.store(HeadSums, da if Bias is None else da * a, head < heads)
@@ -172,11 +172,11 @@ def decay_factors(rates: Rates, seq_idx: Tensor | None, chunk: int) -> tuple[Ten
 
 
 def decay_gradients(rates: Rates, factors: Tensor, paths: Tensor, ddt: Tensor) -> Tensor:
-    """Fills ddt, whose rows are evenly spaced, and returns the gradients of A, D and the bias as [3, heads]."""
+    """Fills the contiguous ddt, and returns the gradients of A, D and the bias as [3, heads]."""
     batch, heads, slices, chunks, _, chunk = paths.shape
     head_sums = paths.new_empty(batch * chunks, 3, heads)
     ssd_decay_backward[(batch * chunks * ceil_div(heads, HEADS),)](
-        *rates, *rates.dt.stride(), factors, paths, ddt, ddt.stride(1), head_sums, heads, ddt.shape[1], chunks, slices,
+        *rates, *rates.dt.stride(), factors, paths, ddt, head_sums, heads, ddt.shape[1], chunks, slices,
         chunk, HEADS,
     )  # fmt: skip
     return head_sums.sum(0)

@@ -1,0 +1,3 @@
+"""This model needs the hf-cqsa package."""
+
+from hf_cqsa import CQSAHybridConfig, CQSAHybridModel, CQSAHybridForCausalLM, CQSAHybridForSequenceClassification
