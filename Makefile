@@ -7,7 +7,7 @@ PINS ?=
 ONLY ?= gpu or not gpu
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test lint
+.PHONY: demo test upstream lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,14 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(PYTEST) -m "$(ONLY)"
 	TRITON_INTERPRET=1 $(PYTEST) -m "kernel and not gpu and ($(ONLY))"
+
+# Transformers' own model tests come only with its source distribution, and fit only that release.
+upstream: $(VENV)/installed
+	rm -rf build/upstream
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary transformers --dest build/upstream \
+		$$($(BIN)/python -m pip freeze | grep ^transformers==)
+	tar -xf build/upstream/*.tar.gz -C build/upstream --strip-components 1
+	TRANSFORMERS_TESTS=build/upstream/tests $(PYTEST) -o addopts=--import-mode=importlib tests/upstream.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check
