@@ -46,6 +46,11 @@ def length_counters(layers: list[LinearAttentionLayer]) -> list[Tensor]:
     return [layer.cumulative_length_linear for layer in layers if hasattr(layer, "cumulative_length_linear")]
 
 
+def records_past(cache: Cache) -> bool:
+    """Whether the cache keeps what assisted decoding needs to take tokens back."""
+    return any(getattr(layer, "record_past", False) for layer in cache.layers)
+
+
 def rollback_depth(cache: Cache | None, layer: int) -> int:
     """How many of the latest tokens assisted decoding may take back from a recurrent layer's cache."""
     if cache is None or not cache.layers[layer].record_past:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from cqsa_kernels.attention.configs import LONGEST_SUM
 from cqsa_kernels.dispatch import ceil_div
 from hf_cqsa.attention import memory, schedule, timing
 from hf_cqsa.attention.quorums import DIFFERENCE_SETS
@@ -174,8 +175,9 @@ def _minimum(work: Workload, limits: Limits) -> int:
     splits = list(itertools.chain.from_iterable(_families(work, limits, [(1, 1)])))
     if not splits:
         raise ValueError(
-            f"This quorum_size and depth leave chunks of {work.n_queries:,} tokens too long to sum accurately in "
-            f"{work.dtype}. Raise one of them, or leave them to the planner."
+            f"This quorum_size and depth leave chunks too long to sum accurately in {work.dtype}: a chunk may have "
+            f"{LONGEST_SUM:,} tokens, and with gradients that many over the {work.heads // work.kv_heads} head(s) "
+            "that share a KV head. Raise one of the two, or leave them to the planner."
         )
     return min(memory.device_bytes(work, split) for split in splits)
 

@@ -21,8 +21,10 @@ from hf_cqsa.hybrid.hub import InstalledCode
 from hf_cqsa.hybrid.layer import CQSAHybridLayer, RMSNorm
 from hf_cqsa.hybrid.mixer import CausalConv, Mamba2Mixer, random_a_log, random_dt_bias
 from hf_cqsa.hybrid.mlp import Router
+from hf_cqsa.hybrid.replay.fingerprint import DYNAMIC_ROPE
 from hf_cqsa.hybrid.replay.recording import Recording
-from hf_cqsa.hybrid.replay.session import replayed
+from hf_cqsa.hybrid.replay.session import forget, replayed
+from hf_cqsa.modules import has_activated_lora
 
 # A prompt goes through the model in segments whose activations take about this much.
 SEGMENT_BYTES = 2**31
@@ -115,6 +117,8 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
             raise ValueError("Gradient checkpointing would write to the cache twice. Pass no cache, or turn it off.")
         packing = {name: kwargs.pop(name, None) for name in inputs.PACKING_KEYWORDS}
         call = inputs.resolve(self.config, tokens, attention_mask, position_ids, cache, bool(use_cache), packing)
+        if call.real is not None and not torch.compiler.is_compiling() and has_activated_lora(self):
+            raise ValueError("Activated LoRA miscounts padded rows in recurrent layers. Pass one row at a time.")
         observed = any(kwargs.get(flag, getattr(self.config, flag)) for flag in OUTPUT_FLAGS)
         size = call.length if observed else self._segment_tokens(len(tokens), call)
         if size >= call.length:
@@ -148,6 +152,11 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
                 recording.cut()
         return hidden_states if unread else self.norm(hidden_states)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> "CQSAHybridModel":
+        """Moving or casting the weights makes the recorded steps useless, and their memory must go with them."""
+        forget(self)
+        return super()._apply(*args, **kwargs)
+
     def _run(self, tokens: Tensor, embedded: bool, call: inputs.Call, may_replay: bool, kwargs: dict) -> Tensor:
         embeds = tokens if embedded else self.embed_tokens(tokens)
         kwargs = kwargs | {"attention_mask": inputs.attention_mask(self.config, embeds, call)}
@@ -173,11 +182,11 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
     ) -> tuple[Tensor, ...] | None:
         if self.config.position_embedding_type != "rope":
             return None
-        # Dynamic kinds of RoPE choose their frequencies on the host, by the last position of the whole call.
+        # A segment must give dynamic RoPE the last position of the whole call.
         if last_position is not None:
             extended = torch.cat([position_ids, last_position.expand(len(position_ids), 1)], 1)
             return tuple(x[:, :-1].contiguous() for x in self.rotary_emb(like, extended))
-        if recording is not None and self.rotary_emb.rope_type in ("dynamic", "longrope"):
+        if recording is not None and self.rotary_emb.rope_type in DYNAMIC_ROPE:
             rotary, results = self.rotary_emb, like.new_zeros(2, *position_ids.shape, self.config.head_dim)
             return recording.gap(lambda **_: rotary(like, position_ids), *results)
         return self.rotary_emb(like, position_ids)

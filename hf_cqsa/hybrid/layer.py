@@ -1,11 +1,10 @@
 """One decoder layer of either kind."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from peft.helpers import disable_input_dtype_casting
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -18,6 +17,7 @@ from hf_cqsa.hybrid.mlp import MLP, SparseExperts
 from hf_cqsa.hybrid.state import LayerState
 from hf_cqsa.hybrid.tokens import Piece
 from hf_cqsa.hybrid.window import LocalWindow
+from hf_cqsa.modules import adapters_left_to_autocast
 
 if TYPE_CHECKING:
     from hf_cqsa.hybrid.replay.recording import Recording
@@ -70,17 +70,12 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
             else:
                 self._mix(normed, rotation, pieces, past, None, kwargs)
             return hidden_states[:, :0]
-        with self._adapters_left_to_autocast(hidden_states):
+        trains = self.training and not torch.compiler.is_compiling()
+        with adapters_left_to_autocast(self, hidden_states.device) if trains else nullcontext():
             hidden_states = hidden_states + self._mix(
                 self.input_layernorm(hidden_states), rotation, pieces, past, recording, kwargs
             )
             return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
-
-    def _adapters_left_to_autocast(self, x: Tensor) -> AbstractContextManager:
-        """PEFT would widen each adapter's input to fp32, only for autocast to narrow it again: a seventh of a step."""
-        if self.training and not torch.compiler.is_compiling() and torch.is_autocast_enabled(x.device.type):
-            return disable_input_dtype_casting(self)
-        return nullcontext()
 
     def _mix(
         self,

@@ -110,6 +110,8 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
         ):
             raise ValueError("Reentrant checkpointing cuts off the balancing loss. Set use_reentrant=False.")
         real = mask[:, -like.shape[1] :] if isinstance(mask, Tensor) and mask.dim() == 2 else None
+        if real is not None:
+            real = real.bool() | ~real.any()  # a batch of nothing but padding would divide by zero
         return load_balancing_loss_func(router_logits, self.config.num_experts, self.config.num_experts_per_tok, real)
 
 

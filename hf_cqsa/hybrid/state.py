@@ -42,7 +42,8 @@ class LayerState:
     def _leave_inference_mode(self) -> None:
         """What was stored under `torch.inference_mode` cannot be updated in place outside it."""
         layer = self.cache.layers[self.layer]
-        if layer.conv_states[0] is not None and layer.conv_states[0].is_inference():
+        stored = (*layer.conv_states.values(), *layer.recurrent_states.values())
+        if any(state is not None and state.is_inference() for state in stored):
             for store in (layer.conv_states, layer.recurrent_states, vars(layer)):
                 store.update({key: value.clone() for key, value in store.items() if isinstance(value, Tensor)})
 

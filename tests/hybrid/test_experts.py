@@ -50,6 +50,13 @@ def test_accumulation_does_not_multiply_the_balancing_loss():
     assert_same(4 * model(ids, labels=ids, num_items_in_batch=4 * 11).loss, model(ids, labels=ids).loss)
 
 
+def test_a_batch_of_padding_adds_nothing():
+    model, ids = hybrid(num_experts=4).train(), token_ids("cpu", 1, 12)
+    loss = model(ids, attention_mask=ids * 0, labels=ids * 0 - 100, num_items_in_batch=5).loss
+    loss.backward()
+    assert loss == 0 and not any(weight.grad.any() for weight in model.parameters())
+
+
 def test_checkpointing_keeps_the_routers_gradient_or_refuses():
     model, ids = hybrid(num_experts=4).train(), token_ids("cpu", 2, 12)
 

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import DynamicCache
 
 from hf_cqsa.attention import compiled
 from hf_cqsa.compat import CACHE
 from hf_cqsa.hybrid import window as local_window
 from hf_cqsa.hybrid.replay import session, step
+from hf_cqsa.hybrid.state import state_stores
 from simulated_graphs import SimulatedRecording
 from tiny import assert_same, hybrid, token_ids
 
@@ -155,12 +157,66 @@ def test_inference_mode_and_back(device, counts):
             assert_replay_changes_nothing(model, ids)
 
 
+def test_a_cache_passes_between_modes(device, counts):
+    model, ids = hybrid(device, local_window=5), token_ids(device, 1, 7)
+    cache = getattr(model(ids[:, :4]), CACHE)
+    for inference in (False, True, False):
+        expected = model.generate(ids, disable_compile=True, **GREEDY)
+        with torch.inference_mode(inference):
+            assert_same(model.generate(ids, **{CACHE: cache}, **GREEDY).logits, expected.logits)
+        assert not any(store[slot].requires_grad for store, slot in state_stores(cache))
+        ids = torch.cat([expected.sequences, ids[:, :2]], 1)
+
+
+def test_a_cache_that_records_its_past_is_not_replayed(device, counts):
+    if not hasattr(DynamicCache, "get_recurrent_states_to_keep"):
+        pytest.skip("this release cannot roll a state back")
+    model, ids = hybrid(device), token_ids(device, 1, 7)
+    cache = DynamicCache(config=model.config)
+    cache.activate_past_recording()
+    assert_same(model.generate(ids, **{CACHE: cache}, **GREEDY).logits, model.generate(ids, **GREEDY).logits)
+
+
+def test_a_callback_may_switch_an_adapter_off(device, counts):
+    def switch(ids, scores):
+        tuned.base_model.enable_adapter_layers() if ids.shape[1] < 11 else tuned.base_model.disable_adapter_layers()
+        return scores
+
+    tuned = get_peft_model(hybrid(device), LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    ids, logits = token_ids(device, 1, 7), []
+    for off in (False, True):
+        tuned.base_model.enable_adapter_layers()
+        logits.append(tuned.generate(ids, logits_processor=[switch], disable_compile=off, **GREEDY).logits)
+    assert_same(*logits)
+    assert counts["replayed"] == 3
+
+
+def test_dynamic_rope_records_once(device, counts):
+    model = hybrid(
+        device, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}, max_position_embeddings=9
+    )
+    for length in (12, 30, 50):
+        model.generate(token_ids(device, 1, length), **GREEDY)
+    assert counts["recorded"] == 1
+
+
+def test_decoding_goes_on_if_a_capture_runs_out_of_memory(device, counts, monkeypatch):
+    def gap(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(step.Recording, "gap", gap)
+    assert_replay_changes_nothing(hybrid(device, local_window=5), token_ids(device, 1, 7))
+    assert counts == {"recorded": 1}
+
+
 def test_recordings_are_bounded_and_go_with_the_model(device, counts):
     model = hybrid(device)
     for batch in range(1, 7):
         model.generate(token_ids(device, batch, 4), **GREEDY)
     assert len(session._kept[model.model]) == session.KEPT_STEPS
     assert_replay_changes_nothing(copy.deepcopy(model), token_ids(device, 6, 4))
+    assert model.float().model not in session._kept
+    model.generate(token_ids(device, 1, 4), **GREEDY)
     weight = weakref.ref(model.model.layers[1].self_attn.q_proj.weight)
     del model
     gc.collect()
@@ -177,6 +233,16 @@ class TestOnAGpu:
                 assert_replay_changes_nothing(model, ids)
             litter = [torch.full((size,), torch.nan, device=device) for size in range(100, 9000, 100)]
         assert counts["recorded"] == 1 and litter
+
+    def test_a_recording_survives_the_end_of_others_and_of_the_workspaces(self, device, counts):
+        model = hybrid(device, hidden_size=1024, intermediate_size=8192)
+        prompts = [token_ids(device, batch, 4) for batch in range(2, 8)]
+        expected = [model.generate(ids, **GREEDY).logits for ids in prompts]
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+        litter = torch.ones(2**26, device=device)
+        torch.testing.assert_close(model.generate(prompts[2], **GREEDY).logits, expected[2], atol=0, rtol=0)
+        assert counts["recorded"] == 6 and (litter == 1).all()
 
     def test_experts_replay_by_default(self, device, counts):
         assert_replay_changes_nothing(hybrid(device, num_experts=4), token_ids(device, 2, 7))

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft import IA3Config, LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from tiny import assert_same, hybrid, hybrid_config, token_ids, train, word_tokenizer
@@ -92,6 +92,22 @@ def test_adapters_under_autocast_get_the_gradients_of_pefts_own_casts(device):
         gradients.append(torch.cat([each.flatten() for each in found]))
     assert (gradients[0] - gradients[1]).norm() <= 2**-7 * gradients[0].norm()
     assert model(ids).logits.isfinite().all(), "without autocast, PEFT casts again"
+
+
+def test_other_kinds_of_adapter_train_under_autocast():
+    model = get_peft_model(
+        hybrid(), IA3Config(target_modules=["in_proj", "down_proj"], feedforward_modules=["down_proj"])
+    )
+    ids = token_ids("cpu", 2, 9)
+    with torch.autocast("cpu", torch.bfloat16):
+        model.train()(ids, labels=ids).loss.backward()
+    assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
+
+
+def test_activated_lora_refuses_padding():
+    model = get_peft_model(hybrid(), LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[1, 2]))
+    with pytest.raises(ValueError, match="Activated LoRA"):
+        model(torch.tensor([[0, 5, 1, 2, 7]]), attention_mask=torch.tensor([[0, 1, 1, 1, 1]]))
 
 
 @pytest.mark.gpu

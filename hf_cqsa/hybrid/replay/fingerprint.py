@@ -10,7 +10,8 @@ from torch.nn.modules import module as module_hooks
 from transformers import PreTrainedConfig, activations
 from transformers.models.jamba.modeling_jamba import JambaExperts
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
-from transformers.utils import output_capturing
+
+from hf_cqsa.modules import has_users_hooks
 
 # A replay runs no Python, so a module of any other kind, ours aside, keeps decoding on the usual path.
 PURE_MODULES = {
@@ -18,6 +19,8 @@ PURE_MODULES = {
     *(lora.Linear, JambaExperts, LlamaRotaryEmbedding),
 }
 PURE_SOURCES = ("hf_cqsa.hybrid.", activations.__name__)
+# Kinds of RoPE that choose their frequencies on the host, by the last position of a call.
+DYNAMIC_ROPE = ("dynamic", "longrope")
 COMMON_ATTRIBUTES = {*vars(nn.Module()), "config"} - {"training"}
 
 
@@ -34,6 +37,9 @@ def fingerprint(roots: Iterable[nn.Module], config: PreTrainedConfig, device: to
     for module in itertools.chain.from_iterable(root.modules() for root in roots):
         if not _is_pure(module):
             return None
+        if isinstance(module, LlamaRotaryEmbedding) and module.rope_type in DYNAMIC_ROPE:
+            marks.append(id(module))  # it changes with the length, and runs in a gap
+            continue
         marks += id(module), repr([value for name, value in vars(module).items() if name not in COMMON_ATTRIBUTES])
         for tensor in itertools.chain(module._parameters.values(), module._buffers.values()):
             if tensor is not None:
@@ -47,12 +53,26 @@ def _is_pure(module: nn.Module) -> bool:
     kind, own = type(module), vars(module)
     if not (kind in PURE_MODULES or kind.__module__.startswith(PURE_SOURCES)):
         return False
-    if "forward" in own or own.get("_compiled_call_impl") or own.get("lora_variant") or module._forward_pre_hooks:
+    if "forward" in own or own.get("_compiled_call_impl") or own.get("lora_variant"):
         return False
     if module.training and (own.get("p") or own.get("attention_dropout")):
         return False
     # The other implementations read the routing on the host. `generate` switches to this one while it decodes.
     if kind is JambaExperts and own["config"]._experts_implementation != "batched_mm":
         return False
-    # Transformers leaves its hooks in place once hidden states have been asked for; they do nothing otherwise.
-    return all(getattr(hook, "__module__", "") == output_capturing.__name__ for hook in module._forward_hooks.values())
+    return not has_users_hooks(module)
+
+
+class Watch:
+    """Notices what a callback of `generate` is likely to change between two steps: hooks, and adapters' settings."""
+
+    def __init__(self, roots: Iterable[nn.Module]) -> None:
+        self.watched: list[dict] = []
+        for module in itertools.chain.from_iterable(root.modules() for root in roots):
+            self.watched += module._forward_hooks, module._forward_pre_hooks
+            if isinstance(module, lora.Linear):
+                self.watched += vars(module), module.scaling
+        self.copies = [each.copy() for each in self.watched]
+
+    def sees_a_change(self) -> bool:
+        return self.watched != self.copies

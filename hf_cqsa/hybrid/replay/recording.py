@@ -31,6 +31,7 @@ class Recording:
         with _CAPTURING, torch.cuda.stream(_streams(self.device)[0]), _uncached_casts(), _no_collection():
             # Nothing can be freed during a capture, and the pools of dropped graphs are freed only by this.
             torch.cuda.empty_cache()
+            _anchor_workspaces(self.device)
             reserved = torch.cuda.memory_reserved(self.device)
             self._begin()
             try:
@@ -78,6 +79,25 @@ class Recording:
             self.graphs[-1].capture_begin(self.pool, capture_error_mode="thread_local")
         finally:
             generator.graphsafe_set_state(shared)
+
+
+@functools.cache
+def _anchor(device: torch.device) -> torch.cuda.MemPool:
+    with torch.cuda.device(device):
+        return torch.cuda.MemPool()
+
+
+def _anchor_workspaces(device: torch.device) -> None:
+    """Have cuBLAS take its workspaces from a pool that is never freed.
+
+    Graphs keep their addresses, while PyTorch drops them whenever it destroys a graph or compiles one.
+    """
+    for stream in _streams(device):
+        with torch.cuda.stream(stream), torch.autocast("cuda", enabled=False):
+            x, out = torch.zeros(2, 16, 16, dtype=torch.float16, device=device)
+            with torch.cuda.use_mem_pool(_anchor(device), device):
+                torch.mm(x, x, out=out)
+                torch.addmm(x[0], x, x, out=out)
 
 
 def _uncached_casts() -> torch.autocast:

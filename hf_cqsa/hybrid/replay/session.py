@@ -1,6 +1,6 @@
 """Decides which calls of a `generate` are replayed, and keeps recorded steps for the next one.
 
-Only `generate` replays, because nothing changes the model between its steps: one look at the model covers them all.
+Only `generate` replays, because there one close look at the model, and a glance at each step, cover the whole call.
 """
 
 import contextlib
@@ -11,12 +11,13 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicCache
 
 from cqsa_kernels.dispatch import INTERPRETED, uses_triton
+from hf_cqsa.compat import records_past
 from hf_cqsa.hybrid.inputs import Call
-from hf_cqsa.hybrid.replay.fingerprint import fingerprint
+from hf_cqsa.hybrid.replay.fingerprint import Watch, fingerprint
 from hf_cqsa.hybrid.replay.step import RecordedStep
 from hf_cqsa.hybrid.state import state_stores
 
@@ -52,6 +53,11 @@ def replayed(model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: 
     return step.run(model, embeds, call, **attention)
 
 
+def forget(model: "CQSAHybridModel") -> None:
+    with _kept_lock:
+        _kept.pop(model, None)
+
+
 def can_replay_on(embeds: Tensor, head_dim: int) -> bool:
     # The window's twin reads its spans on the host.
     if INTERPRETED or not uses_triton(embeds.device, embeds.dtype, head_dim):
@@ -66,6 +72,7 @@ class Session:
         self.cache: Cache | None = None
         self.shapes: tuple | None = None
         self.step: RecordedStep | None = None
+        self.watch: Watch | None = None
 
     def step_for(self, embeds: Tensor, call: Call) -> RecordedStep | None:
         if self.cache is None:
@@ -76,10 +83,13 @@ class Session:
         shapes = embeds.shape, embeds.dtype, call.position_ids.shape, call.position_ids.dtype
         if self.shapes is None:
             self.shapes, self.step = shapes, _take_step(self.model, embeds, call, shapes)
+            self.watch = None if self.step is None else Watch(_recorded_modules(self.model))
+        if self.watch is not None and self.watch.sees_a_change():
+            self.step = self.watch = None
         return self.step if shapes == self.shapes else None
 
     def close(self) -> None:
-        if self.step is None or self.step.nbytes > KEPT_BYTES:
+        if self.step is None or self.step.out_of_memory or self.step.nbytes > KEPT_BYTES:
             return
         self.step.detach_from(self.cache)
         with _kept_lock:
@@ -89,11 +99,15 @@ class Session:
                 del steps[0]
 
 
+def _recorded_modules(model: "CQSAHybridModel") -> list[nn.Module]:
+    return [model.layers, model.norm, model.rotary_emb]
+
+
 def _take_step(model: "CQSAHybridModel", embeds: Tensor, call: Call, shapes: tuple) -> RecordedStep | None:
     """A kept step is taken out while in use, so that another thread records its own."""
     if not can_replay_on(embeds, model.config.head_dim):
         return None
-    marks = fingerprint([model.layers, model.norm, model.rotary_emb], model.config, embeds.device)
+    marks = fingerprint(_recorded_modules(model), model.config, embeds.device)
     if marks is None:
         return None
     key = [shapes, [store[slot].dtype for store, slot in state_stores(call.cache)], marks]
@@ -107,6 +121,7 @@ def _take_step(model: "CQSAHybridModel", embeds: Tensor, call: Call, shapes: tup
 
 def _is_plain_step(embeds: Tensor, call: Call) -> bool:
     cache = call.cache
-    if embeds.shape[1] != 1 or call.real is not None or call.rollback or torch.is_grad_enabled():
+    if embeds.shape[1] != 1 or call.real is not None or torch.is_grad_enabled():
         return False
-    return cache is not None and type(cache) is DynamicCache and not cache.offloading
+    plain = cache is not None and type(cache) is DynamicCache and not cache.offloading
+    return plain and not records_past(cache)

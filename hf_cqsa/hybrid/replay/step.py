@@ -1,5 +1,6 @@
 """One decode step of a backbone, recorded for one batch size. It serves every length and every cache."""
 
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from hf_cqsa.hybrid.tokens import make_piece
 if TYPE_CHECKING:
     from hf_cqsa.hybrid.backbone import CQSAHybridModel
 
+logger = logging.getLogger("hf_cqsa")
 VECTOR_KERNELS: dict[Callable, Callable] = {functional.linear: vector.linear, functional.rms_norm: vector.rms_norm}
 
 
@@ -36,10 +38,10 @@ class RecordedStep:
     """
 
     def __init__(self, embeds: Tensor, call: Call, key: list) -> None:
-        self.key, self.compiled = key, False
+        self.key, self.compiled, self.out_of_memory = key, False, False
         self.embeds, self.positions = torch.empty_like(embeds), torch.empty_like(call.position_ids)
         self.seen = None if call.seen is None else torch.empty_like(call.seen)
-        self.states = [store[slot] for store, slot in state_stores(call.cache)]
+        self.states = [_own(store, slot) for store, slot in state_stores(call.cache)]
         self.recording: Recording | None = None
         self.result = self.embeds  # until the recording gives its own
 
@@ -56,28 +58,42 @@ class RecordedStep:
         self.positions.copy_(call.position_ids)
         if self.seen is not None and call.seen is not None and model.config.local_window:
             self.seen.copy_(call.seen)
-        if not self.compiled:
+        # The first step runs directly, which compiles its kernels.
+        if self.compiled and self.recording is None and not self.out_of_memory:
+            self._record(model, call.cache)
+        if self.recording is None:
             hidden_states, self.compiled = self._through_layers(model, past=call.cache, **attention), True
         else:
-            if self.recording is None:
-                recording = Recording(embeds.device)
-                self.result = recording.capture(
-                    lambda: self._through_layers(model, past=call.cache, recording=recording)
-                )
-                self.recording = recording
             self.recording.replay(past=call.cache, **attention)
             hidden_states = self.result.clone()
         count_one_token(call.cache)
         return hidden_states
 
+    @torch.no_grad()
     def detach_from(self, cache: Cache) -> None:
         """Give the cache states of its own, so that the next one to be decoded leaves it alone."""
         for (store, slot), state in zip(state_stores(cache), self.states, strict=True):
             if store[slot] is state:
                 store[slot] = state.clone()
 
+    def _record(self, model: "CQSAHybridModel", cache: Cache) -> None:
+        recording = Recording(self.embeds.device)
+        try:
+            self.result = recording.capture(lambda: self._through_layers(model, past=cache, recording=recording))
+        except torch.OutOfMemoryError:
+            logger.warning("No memory is left for CUDA graphs, so this call decodes without them.")
+            self.out_of_memory = True
+        else:
+            self.recording = recording
+
     def _through_layers(self, model: "CQSAHybridModel", **kwargs: Any) -> Tensor:
         window = model.config.local_window, model.config.local_sinks
         piece = make_piece(slice(0, 1), self.embeds, None, None, self.seen, *window)._replace(running_total=None)
         with _OnVectorKernels():
             return model.run_layers(self.embeds, self.positions, pieces=[piece], **kwargs)
+
+
+def _own(store: dict[int, Tensor], slot: int) -> Tensor:
+    """A copy, in the cache's place: its own tensor may carry a graph, or belong to another mode."""
+    store[slot] = store[slot].detach().clone()
+    return store[slot]

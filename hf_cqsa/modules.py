@@ -1,0 +1,37 @@
+"""What users attach to a model's modules: adapters and hooks."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers.utils import output_capturing
+
+
+def has_users_hooks(module: nn.Module) -> bool:
+    """Transformers leaves its own hooks in place once hidden states have been asked for; they do nothing otherwise."""
+    own = (getattr(hook, "__module__", "") == output_capturing.__name__ for hook in module._forward_hooks.values())
+    return bool(module._forward_pre_hooks) or not all(own)
+
+
+def has_activated_lora(model: nn.Module) -> bool:
+    """Such an adapter counts tokens from the end of its input, which must therefore be the whole row, in order."""
+    variants = (
+        variant for each in model.modules() if isinstance(each, LoraLayer) for variant in each.lora_variant.values()
+    )
+    return any(type(variant).__name__.startswith("ALora") for variant in variants)
+
+
+@contextlib.contextmanager
+def adapters_left_to_autocast(layer: nn.Module, device: torch.device) -> Iterator[None]:
+    """PEFT would widen each LoRA input to fp32, only for autocast to narrow it again: a tenth of a training step."""
+    modules = layer.modules() if torch.is_autocast_enabled(device.type) else ()
+    adapters = [each for each in modules if isinstance(each, LoraLayer) and each.cast_input_dtype_enabled]
+    try:
+        for adapter in adapters:
+            adapter.cast_input_dtype_enabled = False
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.cast_input_dtype_enabled = True
