@@ -52,6 +52,10 @@ def seconds_and_gib(function):
     return seconds(function), (torch.cuda.max_memory_allocated() - before) / GIB
 
 
+def peak_gib():
+    return torch.cuda.max_memory_allocated() / GIB
+
+
 def with_backward(function, inputs, dout):
     def run():
         torch.autograd.grad(function(*inputs), inputs, dout)

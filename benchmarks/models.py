@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModel, LlamaConfig
 
 import hf_cqsa  # noqa: F401
-from generation import LLAMA_8B, build, prompt, timed_generate
 from harness import command_line, report, seconds
+from random_models import LLAMA_8B, build, prompt, timed_generate
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from hf_cqsa.attention.lazy_mask import describe_mask
 from hf_cqsa.hybrid.backbone import CQSAHybridModel
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.model import CQSAHybridForCausalLM, CQSAHybridForSequenceClassification
+from hf_cqsa.streaming.api import enable_streaming
 
 __all__ = [
     "CQSAHybridConfig",
@@ -24,6 +25,7 @@ __all__ = [
     "CQSAHybridForSequenceClassification",
     "CQSAHybridModel",
     "attention",
+    "enable_streaming",
     "plan",
     "set_memory_budget",
     "ssd",

@@ -49,6 +49,13 @@ def poisoned(monkeypatch):
 
 
 @pytest.fixture
+def stream_plans(caplog):
+    """Call it for the plans of the calls that were streamed."""
+    caplog.set_level(logging.DEBUG, "hf_cqsa")
+    return lambda: [record.args[0] for record in caplog.records if record.msg == "Streaming: %s"]
+
+
+@pytest.fixture
 def plans(caplog):
     """Call it for the plans of the attention passes that have run."""
     caplog.set_level(logging.DEBUG, "hf_cqsa")

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import hf_cqsa
 from cqsa_conversion.convert import convert
 from tiny import train
 
@@ -16,7 +17,7 @@ MODEL = os.environ.get("HF_CQSA_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M")
 
 
 def text_ids(device, tokens):
-    text = files("cqsa_conversion").joinpath("calibration.txt").read_text() * 3
+    text = files("cqsa_conversion").joinpath("calibration.txt").read_text() * (3 + tokens // 200)
     return AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[:, :tokens].to(device)
 
 
@@ -44,6 +45,19 @@ def test_cqs_tasks_match_eager(device, plans):
     assert all(plan.split.quorum_size and plan.num_tasks >= 3 for plan in plans())
     assert torch.equal(*(model.generate(ids, max_new_tokens=12, do_sample=False) for model in (ours, eager)))
     assert all(plan.split.quorum_size for plan in plans()[60:90])
+
+
+def test_streamed_gradients_are_those_of_the_whole_call(device, stream_plans):
+    tokens, segment = (128, 48) if device.type == "cpu" else (2**15, 4096)
+    model, ids, results = load(MODEL, device, attn_implementation="cqsa").train(), text_ids(device, tokens), []
+    model.gradient_checkpointing_enable()
+    for _ in range(2):
+        loss = model(ids, labels=ids).loss
+        results.append([loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))])
+        hf_cqsa.enable_streaming(model, None if device.type == "cpu" else "6GiB", segment)
+    for whole, streamed in zip(*results, strict=True):
+        assert_near(streamed, whole)
+    assert ids.shape[1] == tokens and len(stream_plans()) == 1
 
 
 def test_replacing_no_layer_reproduces_the_teacher(device, tmp_path):

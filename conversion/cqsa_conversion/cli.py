@@ -60,13 +60,51 @@ def convert(
             source, out, attention_ratio=ratio, attention_layers=layers, window=window, device=device
         )
     except (ConversionError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
+        raise _exit_with(error) from None
     kept = report.attention_layers
     typer.echo(f"Wrote {out}, with attention in {len(kept)} of {report.layers} layers: {kept}.")
     typer.echo(f"KL divergence from the teacher on the calibration text: {report.divergence:.3f} nats a token.")
     if window == 0 and len(kept) < report.layers:
         typer.echo("Without a window, the new layers are only a starting point: train the model before you use it.")
+
+
+@app.command()
+def plan(
+    model: Annotated[str, typer.Argument(help="A folder or a model on the Hub. Only its config is read.")],
+    tokens: Annotated[int, typer.Option(min=1, help="The length of each row.")],
+    train: Annotated[bool, typer.Option("--train", help="Plan a training step, not a prompt.")] = False,
+    device_memory: Annotated[str, typer.Option(help="The cap on the device, weights included.")] = "78GiB",
+    host_memory: Annotated[str | None, typer.Option(help="Free host memory.  [default: this machine's]")] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Rows in one call.")] = 1,
+    lora_rank: Annotated[int, typer.Option(min=0, help="With --train; 0 trains all weights.")] = 16,
+) -> None:
+    """Predict the memory and the time of a streamed call, in bf16 on an H100."""
+    import psutil
+    from transformers import AutoConfig
+
+    from cqsa_conversion.forecast import forecast
+    from hf_cqsa.sizes import parse_size
+
+    try:
+        device, host = parse_size("--device-memory", device_memory), parse_size("--host-memory", host_memory)
+        assert device is not None
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+        host = psutil.virtual_memory().available if host is None else host
+        result = forecast(config, tokens, device, host, batch=batch, train=train, lora_rank=lora_rank)
+    except (ValueError, MemoryError, OSError) as error:
+        raise _exit_with(error) from None
+    size = tokens if result.plan is None else min(result.plan.segment_tokens, tokens)
+    typer.echo(f"Segments:      {-(-tokens // size):,} of up to {size:,} tokens")
+    typer.echo(
+        f"Device memory: {result.device_bytes / 2**30:.1f} GiB, {result.weight_bytes / 2**30:.1f} of it before the call"
+    )
+    typer.echo(f"Host memory:   {result.host_bytes / 2**30:.1f} GiB")
+    typer.echo(f"Time:          about {result.seconds:.3g} s, or {batch * tokens / result.seconds:,.0f} tokens/s")
+
+
+def _exit_with(error: Exception) -> typer.Exit:
+    typer.echo(f"Error: {error}", err=True)
+    return typer.Exit(1)
 
 
 if __name__ == "__main__":

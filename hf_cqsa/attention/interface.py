@@ -53,9 +53,16 @@ def cqsa_attention(
     for name, meaning in UNSUPPORTED.items():
         if kwargs.get(name) is not None and kwargs[name] is not False:
             raise NotImplementedError(f'"cqsa" cannot serve `{name}`: {meaning}. Use attn_implementation="eager".')
-    mask, bias = _mask(module, query, key, attention_mask, kwargs.get("is_causal"), kwargs.get("sliding_window"))
+    # Under streaming, `key` holds only the latest keys. `past` knows the others, and how many the mask covers.
+    past = kwargs.get("cqsa_segment")
+    if not isinstance(key, Tensor):
+        past, key = key.cqsa_past, key.cqsa_past.keys
+    lengths = (query.shape[2], key.shape[2]) if past is None else past.extent(query.shape[2])
+    mask, bias = _mask(
+        module, query, key, lengths, attention_mask, kwargs.get("is_causal"), kwargs.get("sliding_window")
+    )
     if kwargs.get("cu_seq_lens_q") is not None:
-        mask = _within_sequences(mask, query, key, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
+        mask = _within_sequences(mask, query, lengths, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
     if position_bias is not None:
         position_bias = as_broadcastable("position_bias", position_bias, (*query.shape[:3], key.shape[2]), query.device)
         bias = position_bias if bias is None else bias + position_bias
@@ -75,14 +82,22 @@ def cqsa_attention(
         softcap=softcap,
         dropout_p=dropout,
     )
-    return attend(call).transpose(1, 2).contiguous(), None
+    if past is not None and (bias is not None or mask.blocks is not None):
+        raise NotImplementedError("Streaming serves no attention bias and no custom mask function.")
+    return (attend(call) if past is None else past.attend(module.layer_idx, call)).transpose(1, 2).contiguous(), None
 
 
 def _mask(
-    module: nn.Module, query: Tensor, key: Tensor, given: Tensor | None, is_causal: bool | None, window: int | None
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    lengths: tuple[int, int],
+    given: Tensor | None,
+    is_causal: bool | None,
+    window: int | None,
 ) -> tuple[Mask, Tensor | None]:
     """The mask and the bias. A given mask already says what `is_causal` and `window` say."""
-    (batch, _, n_queries, _), n_keys = query.shape, key.shape[2]
+    batch, (n_queries, n_keys) = len(query), lengths
     if isinstance(given, LazyMask):
         mask = given.description
         spans, allowed = (None if x is None else x.to(query.device) for x in (mask.spans, mask.allowed))
@@ -103,14 +118,16 @@ def _mask(
     return Mask(lower, past if causal else upper), None
 
 
-def _within_sequences(mask: Mask, query: Tensor, key: Tensor, ends: Tensor, key_ends: Tensor | None) -> Mask:
+def _within_sequences(
+    mask: Mask, query: Tensor, lengths: tuple[int, int], ends: Tensor, key_ends: Tensor | None
+) -> Mask:
     """Keep attention inside the sequences of a flattened batch, whose cumulative lengths are `ends`."""
-    batch, _, tokens, _ = query.shape
+    batch, (tokens, n_keys) = len(query), lengths
     alike = key_ends is None or key_ends is ends or torch.compiler.is_compiling() or torch.equal(key_ends, ends)
-    if batch != 1 or key.shape[2] != tokens or not alike:
+    if batch != 1 or n_keys != tokens or not alike:
         raise NotImplementedError(
             f"cu_seq_lens_q needs one row whose keys are its queries; got {batch} row(s) of {tokens} queries and "
-            f"{key.shape[2]} keys. Flatten the batch, pass no cache, and make cu_seq_lens_k the same."
+            f"{n_keys} keys. Flatten the batch, pass no cache, and make cu_seq_lens_k the same."
         )
     ends = torch.nn.functional.pad(ends.to(query.device).flatten(), (0, 1), value=tokens)
     sequence = torch.searchsorted(ends, torch.arange(tokens, device=query.device), right=True)

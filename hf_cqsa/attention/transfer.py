@@ -13,8 +13,8 @@ RING_BYTES = SLOTS * SLOT_BYTES
 
 
 @functools.cache
-def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
-    # Every stream has its own pool of cached memory, so all calls share the same two.
+def copy_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """For uploads and downloads. Every stream has its own pool of cached memory, so all calls share these two."""
     return torch.cuda.Stream(device), torch.cuda.Stream(device)
 
 
@@ -24,7 +24,7 @@ class Link:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.compute = torch.cuda.current_stream(device)
-        self.uploads, self.downloads = _streams(device)
+        self.uploads, self.downloads = copy_streams(device)
         self.ring: deque[tuple[Tensor, torch.cuda.Event]] = deque()
         # The caller may still be filling pinned inputs from this stream.
         self.compute.synchronize()

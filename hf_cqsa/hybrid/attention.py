@@ -1,4 +1,4 @@
-"""The full attention of a hybrid: Llama's, with fused RoPE and a cache that grows in place."""
+"""The full attention of a hybrid: Llama's, with fused RoPE and a gap for CUDA graphs."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -10,7 +10,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention, eager_attention_forward
 
 from cqsa_kernels.pointwise import rotate
-from hf_cqsa.hybrid import kv
 
 if TYPE_CHECKING:
     from hf_cqsa.hybrid.replay.recording import Recording
@@ -38,10 +37,10 @@ class FullAttention(LlamaAttention):
             out, weights = recording.gap(attend, torch.empty_like(q))[0], None
         return self.o_proj(out.flatten(2)), weights
 
-    def remember(self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor] | None, past: Cache, coming: int) -> None:
+    def remember(self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor] | None, past: Cache) -> None:
         """Fill the cache, for tokens whose results no one will read."""
         _, k, v = project(self, hidden_states, rotation)
-        kv.append(past, self.layer_idx, k.transpose(1, 2), v.transpose(1, 2), coming)
+        past.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx)
 
     def _attend(
         self,
@@ -50,11 +49,10 @@ class FullAttention(LlamaAttention):
         v: Tensor,
         attention_mask: Tensor | None = None,
         past: Cache | None = None,
-        coming: int = 0,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         if past is not None:
-            k, v = kv.append(past, self.layer_idx, k, v, coming)
+            k, v = past.update(k, v, self.layer_idx)
         function = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         dropout = self.attention_dropout if self.training else 0.0
         return function(self, q, k, v, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs)

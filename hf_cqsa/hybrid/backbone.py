@@ -21,14 +21,13 @@ from hf_cqsa.hybrid.hub import InstalledCode
 from hf_cqsa.hybrid.layer import CQSAHybridLayer, RMSNorm
 from hf_cqsa.hybrid.mixer import CausalConv, Mamba2Mixer, random_a_log, random_dt_bias
 from hf_cqsa.hybrid.mlp import Router
-from hf_cqsa.hybrid.replay.fingerprint import DYNAMIC_ROPE
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.replay.session import forget, replayed
 from hf_cqsa.modules import has_activated_lora
+from hf_cqsa.streaming.calls import call_backbone, streamed
+from hf_cqsa.streaming.footprint import DYNAMIC_ROPE
+from hf_cqsa.streaming.whole import Whole
 
-# A prompt goes through the model in segments whose activations take about this much.
-SEGMENT_BYTES = 2**31
-MIN_SEGMENT_TOKENS = 256
 # The device idles while a step's first graph is launched, so the first ones are short.
 CUTS = (1, 3)
 OUTPUT_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -87,6 +86,7 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
 
+    @streamed(call_backbone)
     @merge_with_config_defaults
     @capture_outputs
     def forward(
@@ -98,42 +98,28 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
         cache: Cache | None = None,
-        tokens_to_keep: int = 0,
         **kwargs: Any,
     ) -> MoeModelOutputWithPast:
-        """`cache` and `past_key_values` are two names for one argument.
-
-        With `tokens_to_keep`, `last_hidden_state` need only cover that many last tokens.
-        """
-        tokens, cache = (
-            input_ids if inputs_embeds is None else inputs_embeds,
-            past_key_values if cache is None else cache,
-        )
-        if tokens is None or (input_ids is not None and inputs_embeds is not None):
+        """`cache` and `past_key_values` are two names for one argument."""
+        if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-        if kwargs.get("is_causal") is False:
-            raise ValueError("Recurrent layers are causal, so is_causal=False cannot be honoured. Leave it out.")
-        if cache is not None and self.gradient_checkpointing and self.training and torch.is_grad_enabled():
-            raise ValueError("Gradient checkpointing would write to the cache twice. Pass no cache, or turn it off.")
-        packing = {name: kwargs.pop(name, None) for name in inputs.PACKING_KEYWORDS}
-        call = inputs.resolve(self.config, tokens, attention_mask, position_ids, cache, bool(use_cache), packing)
-        if call.real is not None and not torch.compiler.is_compiling() and has_activated_lora(self):
-            raise ValueError("Activated LoRA miscounts padded rows in recurrent layers. Pass one row at a time.")
+        embeds = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if "pieces" in kwargs:  # a streamed segment, which `describe_whole` has prepared
+            assert position_ids is not None
+            hidden_states = self.run_layers(embeds, position_ids, attention_mask=attention_mask, **kwargs)
+            return MoeModelOutputWithPast(last_hidden_state=hidden_states)
+        cache = past_key_values if cache is None else cache
+        call = self._resolve(embeds, attention_mask, position_ids, cache, bool(use_cache), kwargs)
+        kwargs["attention_mask"] = inputs.attention_mask(self.config, embeds, call)
         observed = any(kwargs.get(flag, getattr(self.config, flag)) for flag in OUTPUT_FLAGS)
-        size = call.length if observed else self._segment_tokens(len(tokens), call)
-        if size >= call.length:
-            hidden_states = self._run(tokens, inputs_embeds is not None, call, not observed, kwargs)
-        else:
-            kept = []
-            for start in range(0, call.length, size):
-                stop = min(start + size, call.length)
-                unread = 0 < tokens_to_keep <= call.length - stop
-                context = {"coming": call.length - stop, "last_position": call.position_ids.max(), "unread": unread}
-                part = inputs.segment(self.config, call, start, stop)
-                result = self._run(tokens[:, start:stop], inputs_embeds is not None, part, False, kwargs | context)
-                kept += [] if unread else [result]
-            hidden_states = torch.cat(kept, 1)
-        return MoeModelOutputWithPast(last_hidden_state=hidden_states, **{CACHE: call.cache})
+        if observed or (result := replayed(self, embeds, call, **kwargs)) is None:
+            pieces = inputs.pieces(self.config, embeds, call)
+            result = self.run_layers(embeds, call.position_ids, pieces=pieces, past=call.cache, **kwargs)
+        return MoeModelOutputWithPast(last_hidden_state=result, **{CACHE: call.cache})
+
+    def describe_whole(self, tokens: Tensor, *arguments: Any) -> Whole:
+        """See `describe_stock`."""
+        return inputs.describe_whole(self.config, tokens, self.dtype, self._resolve(tokens, *arguments))
 
     def run_layers(
         self,
@@ -157,25 +143,23 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         forget(self)
         return super()._apply(*args, **kwargs)
 
-    def _run(self, tokens: Tensor, embedded: bool, call: inputs.Call, may_replay: bool, kwargs: dict) -> Tensor:
-        embeds = tokens if embedded else self.embed_tokens(tokens)
-        kwargs = kwargs | {"attention_mask": inputs.attention_mask(self.config, embeds, call)}
-        if may_replay and (hidden_states := replayed(self, embeds, call, **kwargs)) is not None:
-            return hidden_states
-        pieces = inputs.pieces(self.config, embeds, call)
-        return self.run_layers(embeds, call.position_ids, pieces=pieces, past=call.cache, **kwargs)
-
-    def _segment_tokens(self, batch: int, call: inputs.Call) -> int:
-        """Only a cache can carry the past from one segment to the next."""
-        if call.length <= MIN_SEGMENT_TOKENS or torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return call.length
-        cuttable = call.mask is None or (isinstance(call.mask, Tensor) and call.mask.dim() == 2)
-        if call.cache is None or call.rollback or not cuttable:
-            return call.length
-        config = self.config
-        experts = config.num_experts_per_tok if config.num_experts > 1 else 1
-        token_bytes = (3 * experts * config.intermediate_size + 4 * config.hidden_size) * self.dtype.itemsize
-        return max(SEGMENT_BYTES // (batch * token_bytes * MIN_SEGMENT_TOKENS), 1) * MIN_SEGMENT_TOKENS
+    def _resolve(
+        self,
+        tokens: Tensor,
+        mask: Tensor | dict | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        use_cache: bool,
+        kwargs: dict[str, Any],
+    ) -> inputs.Call:
+        if kwargs.get("is_causal") is False:
+            raise ValueError("Recurrent layers are causal, so is_causal=False cannot be honoured. Leave it out.")
+        if cache is not None and self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            raise ValueError("Gradient checkpointing would write to the cache twice. Pass no cache, or turn it off.")
+        call = inputs.resolve(self.config, tokens, mask, position_ids, cache, use_cache, kwargs)
+        if call.real is not None and not torch.compiler.is_compiling() and has_activated_lora(self):
+            raise ValueError("Activated LoRA miscounts padded rows in recurrent layers. Pass one row at a time.")
+        return call
 
     def _rotation(
         self, like: Tensor, position_ids: Tensor, last_position: Tensor | None, recording: Recording | None

@@ -4,14 +4,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 from transformers.utils import is_tracing
 
+from hf_cqsa.attention.mask import document_bounds
 from hf_cqsa.compat import make_countable, rollback_depth
 from hf_cqsa.hybrid.config import ATTENTION, RECURRENT, CQSAHybridConfig
 from hf_cqsa.hybrid.state import LayerState, Slot
 from hf_cqsa.hybrid.tokens import Piece, find_documents, make_piece
+from hf_cqsa.streaming.cache import growing_layers
+from hf_cqsa.streaming.whole import Whole
 
 # The ways in which collators describe packed documents. They end here, as every layer gets its own description.
 PACKING_KEYWORDS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -63,9 +67,10 @@ def resolve(
     position_ids: Tensor | None,
     cache: Cache | None,
     use_cache: bool,
-    packing: dict[str, Any],
+    kwargs: dict[str, Any],
 ) -> Call:
-    """`tokens` are the ids or the embeddings."""
+    """`tokens` are the ids or the embeddings. The keywords that describe packing are taken out of `kwargs`."""
+    packing = {name: kwargs.pop(name, None) for name in PACKING_KEYWORDS}
     length = tokens.shape[1]
     if 0 in tokens.shape[:2]:
         raise ValueError("The input has no tokens. Pass at least one.")
@@ -84,6 +89,7 @@ def resolve(
     if cache is None and use_cache and (documents is None or is_tracing(documents)):
         cache = DynamicCache(config=config)
         make_countable(cache)
+    growing_layers(cache)
     if position_ids is None:
         position_ids = _positions(config, tokens, mask, seen, cache)
     recurrent = _first_recurrent(config)
@@ -91,13 +97,27 @@ def resolve(
     return Call(cache, position_ids, mask, real, documents, seen, rollback)
 
 
-def segment(config: CQSAHybridConfig, call: Call, start: int, stop: int) -> Call:
-    """The part of a call that comes next, once its cache holds the tokens before `start`."""
-    assert not isinstance(call.mask, dict)
-    mask = None if call.mask is None else call.mask[:, : call.mask.shape[1] - call.length + stop]
-    real = None if call.real is None else call.real[:, start:stop]
-    seen = _tokens_seen(config, call.cache)
-    return call._replace(position_ids=call.position_ids[:, start:stop], mask=mask, real=real, seen=seen)
+def describe_whole(config: CQSAHybridConfig, tokens: Tensor, dtype: torch.dtype, call: Call) -> Whole:
+    """For streaming. Each segment with a cache is a call like any other; one without gets its piece from here."""
+    shared = {"last_position": call.position_ids.max()}
+    if call.cache is not None:
+        return Whole(call.cache, call.mask, call.position_ids, lambda span, unread: shared | {"unread": unread})
+    like = torch.empty(*tokens.shape[:2], 0, dtype=dtype, device=tokens.device)
+    counts = (
+        torch.ones(like.shape[:2], device=like.device, dtype=torch.long) if call.real is None else call.real
+    ).cumsum(1)
+    if call.documents is not None:
+        counts = counts - pad(counts, (1, 0)).gather(1, document_bounds(call.documents)[0].long())
+
+    def keywords(span: range, unread: bool) -> dict[str, Any]:
+        seen, window = (
+            counts[:, span.start - 1, None] if span.start else None,
+            (config.local_window, config.local_sinks),
+        )
+        piece = make_piece(slice(span.start, span.stop), like, call.real, call.documents, seen, *window)
+        return shared | {"pieces": [piece._replace(start=0, stop=len(span))]}
+
+    return Whole(None, attention_mask(config, like, call), call.position_ids, keywords)
 
 
 def attention_mask(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> Tensor | None:

@@ -14,10 +14,11 @@ from hf_cqsa.hybrid.attention import FullAttention
 from hf_cqsa.hybrid.config import ATTENTION, CQSAHybridConfig
 from hf_cqsa.hybrid.mixer import Mamba2Mixer
 from hf_cqsa.hybrid.mlp import MLP, SparseExperts
-from hf_cqsa.hybrid.state import LayerState
+from hf_cqsa.hybrid.state import CarriedState, LayerState, State
 from hf_cqsa.hybrid.tokens import Piece
 from hf_cqsa.hybrid.window import LocalWindow
 from hf_cqsa.modules import adapters_left_to_autocast
+from hf_cqsa.streaming.segment import Segment
 
 if TYPE_CHECKING:
     from hf_cqsa.hybrid.replay.recording import Recording
@@ -66,7 +67,7 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
         if unread:
             normed = self.input_layernorm(hidden_states)
             if isinstance(self.self_attn, FullAttention):
-                self.self_attn.remember(normed, rotation, past, kwargs["coming"])
+                self.self_attn.remember(normed, rotation, past)
             else:
                 self._mix(normed, rotation, pieces, past, None, kwargs)
             return hidden_states[:, :0]
@@ -89,10 +90,9 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
         if self.mamba is None:
             assert self.self_attn is not None
             return self.self_attn(normed, rotation, recording, past=past, **kwargs)[0]
-        state, parts = None if past is None else LayerState(past, self.layer_idx), []
+        parts = []
         for piece in pieces:
-            if state is not None and piece.running_total is not None:
-                state.count(piece.running_total)
+            state = self._state(piece, past, kwargs.get("cqsa_segment"))
             x = piece.gather(normed)
             if self.self_attn is None:
                 mixed = self.mamba(x, piece, state)
@@ -101,3 +101,13 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
                 mixed = torch.add(*((scan(), window()) if recording is None else recording.side_by_side(scan, window)))
             parts.append(piece.scatter(mixed))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+    def _state(self, piece: Piece, past: Cache | None, segment: Segment | None) -> State | None:
+        if segment is not None:
+            return CarriedState(segment, self.layer_idx, piece.continues)
+        if past is None:
+            return None
+        state = LayerState(past, self.layer_idx)
+        if piece.running_total is not None:
+            state.count(piece.running_total)
+        return state

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from cqsa_kernels.mixer import Parameters, Shape, mix, step
 from hf_cqsa.hybrid.config import CQSAHybridConfig
-from hf_cqsa.hybrid.state import LayerState, Slot
+from hf_cqsa.hybrid.state import Slot, State
 from hf_cqsa.hybrid.tokens import Piece
 
 # Mamba-2's ranges at initialisation.
@@ -58,7 +58,7 @@ class Mamba2Mixer(nn.Module):
         # Its input is normalised, so at the usual scale it would drown the embeddings. Mamba-2 shrinks it likewise.
         vars(self.out_proj)["initial_scale"] = (2 * config.num_hidden_layers) ** -0.5
 
-    def forward(self, hidden_states: Tensor, piece: Piece, state: LayerState | None) -> Tensor:
+    def forward(self, hidden_states: Tensor, piece: Piece, state: State | None) -> Tensor:
         projected, (conv_weight, conv_bias) = self.in_proj(hidden_states), self.conv1d()
         parameters = Parameters(conv_weight, conv_bias, self.dt_bias, self.A_log, self.D, self.norm())
         history, initial = (None if state is None else state.read(slot) for slot in (Slot.CONV, Slot.SCAN))

@@ -16,6 +16,7 @@ from hf_cqsa.hybrid import inputs
 from hf_cqsa.hybrid.backbone import CQSAHybridModel, CQSAHybridPreTrainedModel
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.replay.session import replaying
+from hf_cqsa.streaming.calls import call_head, streamed
 
 
 class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
@@ -28,6 +29,7 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
         self.loss_type = "ForCausalLM"
         self.post_init()
 
+    @streamed(call_head)
     @can_return_tuple
     def forward(
         self,
@@ -53,7 +55,6 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
             position_ids=position_ids,
             inputs_embeds=inputs_embeds,
             use_cache=use_cache,
-            tokens_to_keep=logits_to_keep if isinstance(logits_to_keep, int) else 0,
             output_router_logits=output_router_logits,
             return_dict=True,
             **{CACHE: past_key_values if cache is None else cache},
@@ -109,7 +110,9 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
             and self.is_gradient_checkpointing
         ):
             raise ValueError("Reentrant checkpointing cuts off the balancing loss. Set use_reentrant=False.")
-        real = mask[:, -like.shape[1] :] if isinstance(mask, Tensor) and mask.dim() == 2 else None
+        real = (
+            mask[:, -(len(router_logits[0]) // len(mask)) :] if isinstance(mask, Tensor) and mask.dim() == 2 else None
+        )
         if real is not None:
             real = real.bool() | ~real.any()  # a batch of nothing but padding would divide by zero
         return load_balancing_loss_func(router_logits, self.config.num_experts, self.config.num_experts_per_tok, real)

@@ -9,38 +9,38 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_cqsa.attention.mask import document_bounds, make_spans
+from hf_cqsa.attention.mask import make_spans
 
 
 class Ring(NamedTuple):
-    sinks: int
     has_past: bool
     # Over the piece; with a past, over the slots for one token, else over the sinks, `recent` and the piece.
     spans: Tensor
     renewed: Tensor  # [batch, slots, 1]: whether the piece brings a token for the slot
     sources: Tensor  # [batch, slots, 1]: which one
     recent: Tensor | None  # [batch, window - 1, 1]: the slots of the tokens before the piece, oldest first
+    late_sinks: (
+        Tensor | None
+    )  # [batch, sinks, 1]: where in the piece its first document's sinks lie; negative if stored
 
 
-def make_ring(
-    places: Tensor, total: Tensor, documents: Tensor | None, seen: Tensor | None, window: int, sinks: int
-) -> Ring:
-    """`places` [batch, length] numbers the piece's tokens; `seen` and `total` [batch, 1] count the real ones."""
-    length, before = places.shape[1], 0 if seen is None else seen
-    slots = torch.arange(sinks + window, device=places.device)
-    holds = torch.where(slots < sinks, slots, total - 1 - (total - 1 - slots) % window)
-    renewed = (slots < total) & (holds >= before)
-    sources, recent = (holds - before).clamp(0, length - 1), None
-    if seen is None:
-        first = places * 0 if documents is None else document_bounds(documents)[0]
-        oldest = (places - window + 1).maximum(first)
-        bands = [(oldest, places + 1), (first, (first + sinks).minimum(oldest))]
-    elif length == 1:
+def make_ring(places: Tensor, shift: Tensor, n_real: Tensor, has_past: bool, window: int, sinks: int) -> Ring:
+    """`places` [batch, length] numbers the piece's tokens, and `shift` turns that into positions in their documents."""
+    length, slots = places.shape[1], torch.arange(sinks + window, device=places.device)
+    # The state is left to the piece's last document.
+    before = shift[:, -1:]
+    total = n_real + before
+    sources = torch.where(slots < sinks, slots, total - 1 - (total - 1 - slots) % window) - before
+    renewed, recent, late_sinks = (slots < total) & (sources >= 0), None, None
+    if has_past and length == 1:
         bands = [(places, total.clamp(max=sinks + window))]
     else:
-        oldest, stored = (places + seen - window + 1).clamp(min=0), sinks + window - 1
-        bands = [(oldest - seen + stored, places + 1 + stored), (places * 0, oldest.clamp(max=sinks))]
-        earlier = (seen - window + 1 + slots[: window - 1]).clamp(min=0)
-        recent = torch.where(earlier < sinks, earlier, sinks + (earlier - sinks) % window)[..., None]
+        stored, oldest = (sinks + window - 1) * has_past, (places + shift - window + 1).clamp(min=0)
+        first = torch.where(shift >= 0, 0, stored - shift)
+        bands = [(oldest - shift + stored, places + 1 + stored), (first, first + oldest.clamp(max=sinks))]
+        if has_past:
+            earlier = (shift[:, :1] - window + 1 + slots[: window - 1]).clamp(min=0)
+            recent = torch.where(earlier < sinks, earlier, sinks + (earlier - sinks) % window)[..., None]
+            late_sinks = (slots[:sinks] - shift[:, :1])[..., None]
     spans = make_spans(bands if sinks else bands[:1], *places.shape)
-    return Ring(sinks, seen is not None, spans, renewed[..., None], sources[..., None], recent)
+    return Ring(has_past, spans, renewed[..., None], sources.clamp(0, length - 1)[..., None], recent, late_sinks)

@@ -1,4 +1,4 @@
-"""A recurrent layer's past, kept in Transformers' own caches."""
+"""A recurrent layer's past, kept in Transformers' own caches or carried from segment to segment."""
 
 from enum import IntEnum
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from hf_cqsa.compat import length_counters
+from hf_cqsa.streaming.segment import Segment
 
 
 class Slot(IntEnum):
@@ -58,6 +59,29 @@ class LayerState:
 
     def write(self, slot: Slot, state: Tensor) -> None:
         self.cache.update_recurrent_state(state.contiguous(), self.layer, int(slot))
+
+
+class CarriedState:
+    """One layer's view of a streamed segment. Nothing is overwritten, so the layer can run again."""
+
+    def __init__(self, segment: Segment, layer: int, continues: Tensor | None) -> None:
+        self.segment, self.layer, self.continues = segment, layer, continues
+
+    def read(self, slot: Slot) -> Tensor | None:
+        state = self.segment.entering.get((self.layer, slot))
+        if state is None or self.continues is None:
+            return state
+        return torch.where(self.continues.view(-1, *[1] * (state.dim() - 1)), state, 0.0)
+
+    def writable_in_place(self) -> bool:
+        return False
+
+    def write(self, slot: Slot, state: Tensor) -> None:
+        if self.segment.leaving is not None:
+            self.segment.leaving[self.layer, slot] = state.contiguous()
+
+
+State = LayerState | CarriedState
 
 
 def state_stores(cache: Cache) -> list[tuple[dict[int, Tensor], int]]:

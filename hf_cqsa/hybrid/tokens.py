@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hf_cqsa.attention.mask import document_bounds
 from hf_cqsa.hybrid.ring import Ring, make_ring
 
 
@@ -22,6 +23,9 @@ class Piece(NamedTuple):
     documents: Tensor | None  # [batch, length], in that order; never decreases
     running_total: Tensor | None  # [batch, length]: real tokens so far, in the call's order; None if counted elsewhere
     ring: Ring | None  # None without a local window
+    # Both are None without packing.
+    continues: Tensor | None  # [batch, 1]: whether the first token belongs to the document of the state
+    last_document: Tensor | None  # [batch, 1]: the real tokens so far of the document that the piece ends in
 
     def gather(self, x: Tensor) -> Tensor:
         """The piece's part of x [batch or 1, tokens, width], real tokens first."""
@@ -37,9 +41,13 @@ class Piece(NamedTuple):
             x = x[:, max(x.shape[1] - count, 0) :]
         joined = pad(x, (0, 0, count, 0)) if history is None else torch.cat([history.to(x.dtype), x], 1)
         if self.real is None:
-            return joined[:, x.shape[1] :]
-        places = self.real.sum(1, keepdim=True) + torch.arange(count, device=x.device)
-        return joined.take_along_dim(places[..., None], 1)
+            latest = joined[:, x.shape[1] :]
+        else:
+            places = self.real.sum(1, keepdim=True) + torch.arange(count, device=x.device)
+            latest = joined.take_along_dim(places[..., None], 1)
+        if self.last_document is None:
+            return latest
+        return latest.masked_fill((torch.arange(count, 0, -1, device=x.device) > self.last_document)[..., None], 0)
 
 
 def find_documents(
@@ -78,7 +86,11 @@ def make_piece(
     window: int,
     sinks: int,
 ) -> Piece:
-    """`like` is [batch, call length, ...]; `real` and `documents` cover the whole call."""
+    """`like` is [batch, call length, ...]; `real` and `documents` cover the whole call.
+
+    `seen` [batch, 1] counts the real tokens of the document that the state belongs to.
+    """
+    previous = None if documents is None else documents[:, max(tokens.start - 1, 0), None]
     batch, length = like.shape[0], tokens.stop - tokens.start
     real, documents = (None if x is None else x[:, tokens] for x in (real, documents))
     places = torch.arange(length, device=like.device).expand(batch, length)
@@ -88,7 +100,12 @@ def make_piece(
     if real is not None and length > 1:
         real, order = real.sort(dim=1, descending=True, stable=True)
         documents = None if documents is None else documents.gather(1, order).cummax(1).values
-    if seen is not None:
-        running_total = running_total + seen
-    ring = make_ring(places, running_total[:, -1:], documents, seen, window, sinks) if window else None
-    return Piece(tokens.start, tokens.stop, order, real, documents, running_total, ring)
+    # Adding `shift` to a token's place gives its position in its document.
+    shift, continues, last_document = places.new_zeros(batch, 1) if seen is None else seen, None, None
+    if documents is not None and previous is not None:
+        continues, first = documents[:, :1].eq(previous), document_bounds(documents)[0]
+        shift = torch.where(first == 0, shift * continues, -first)
+        last_document = running_total[:, -1:] + shift[:, -1:]
+    ring = make_ring(places, shift, running_total[:, -1:], seen is not None, window, sinks) if window else None
+    running_total = running_total if seen is None else running_total + seen
+    return Piece(tokens.start, tokens.stop, order, real, documents, running_total, ring, continues, last_document)

@@ -9,7 +9,7 @@ from hf_cqsa.attention.interface import limits_of
 from hf_cqsa.attention.mask import Mask
 from hf_cqsa.hybrid.attention import project
 from hf_cqsa.hybrid.ring import Ring
-from hf_cqsa.hybrid.state import LayerState, Slot
+from hf_cqsa.hybrid.state import Slot, State
 from hf_cqsa.hybrid.tokens import Piece
 
 
@@ -17,7 +17,7 @@ class LocalWindow(LlamaAttention):
     """It runs on the chunk kernel whatever the model's `attn_implementation`."""
 
     def forward(
-        self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor] | None, piece: Piece, state: LayerState | None
+        self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor] | None, piece: Piece, state: State | None
     ) -> Tensor:
         assert piece.ring is not None
         q, k, v = project(self, hidden_states, None if rotation is None else tuple(map(piece.gather, rotation)))
@@ -36,7 +36,7 @@ class LocalWindow(LlamaAttention):
         return self.o_proj(attend(call).transpose(1, 2).flatten(2))
 
 
-def _with_past(new: Tensor, ring: Ring, state: LayerState) -> Tensor:
+def _with_past(new: Tensor, ring: Ring, state: State) -> Tensor:
     """Put `new` [batch, length, width] into the ring, and return the keys that its spans count."""
     stored = state.read(Slot.WINDOW) if ring.has_past else None
     arriving = new if new.shape[1] == 1 else new.take_along_dim(ring.sources, 1)
@@ -44,7 +44,10 @@ def _with_past(new: Tensor, ring: Ring, state: LayerState) -> Tensor:
         return torch.where(ring.renewed, arriving, stored, out=stored)
     updated = torch.where(ring.renewed, arriving, 0.0 if stored is None else stored)
     keys = new if stored is None else updated
-    if stored is not None and ring.recent is not None:
-        keys = torch.cat([updated[:, : ring.sinks], stored.take_along_dim(ring.recent, 1), new], 1)
+    if stored is not None and ring.recent is not None and ring.late_sinks is not None:
+        # A sink that is still missing takes any token for now: no span reaches it before its own arrives.
+        late = new.take_along_dim(ring.late_sinks.clamp(0, new.shape[1] - 1), 1)
+        sinks = torch.where(ring.late_sinks < 0, stored[:, : late.shape[1]], late)
+        keys = torch.cat([sinks, stored.take_along_dim(ring.recent, 1), new], 1)
     state.write(Slot.WINDOW, updated)
     return keys

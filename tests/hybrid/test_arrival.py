@@ -10,8 +10,8 @@ import transformers
 from transformers import DynamicCache, StaticCache
 
 from cqsa_conversion.evaluation import cache_bytes
+from hf_cqsa import enable_streaming
 from hf_cqsa.compat import CACHE
-from hf_cqsa.hybrid import backbone
 from tiny import assert_same, hybrid, token_ids
 
 GREEDY = {"max_new_tokens": 7, "do_sample": False, "disable_compile": True}
@@ -153,15 +153,13 @@ def test_random_splits_and_padding(seed):
 @pytest.mark.parametrize(("layers", "attention"), [("mam", "cqsa"), ("ama", "cqsa"), ("ama", "sdpa")])
 @pytest.mark.parametrize("keep", [0, 1, 11])
 @torch.no_grad()
-def test_a_long_prompt_goes_in_segments(rope, layers, attention, keep, device, monkeypatch):
+def test_a_long_prompt_goes_in_segments(rope, layers, attention, keep, device):
     model = hybrid(
         device, layers, local_window=5, rope_parameters=rope | {"rope_theta": 100.0}, max_position_embeddings=10
     )
-    model.set_attn_implementation(attention)
     (ids, mask), lengths = padded_rows(device), []
     expected = copy.deepcopy(model)(ids, attention_mask=mask, logits_to_keep=keep, use_cache=False).logits
-    monkeypatch.setattr(backbone, "SEGMENT_BYTES", 0)
-    monkeypatch.setattr(backbone, "MIN_SEGMENT_TOKENS", 8)
+    enable_streaming(model, segment_tokens=8).set_attn_implementation(attention)
     model.model.embed_tokens.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
     output, real = model(ids, attention_mask=mask, logits_to_keep=keep), mask.bool()[:, -keep:]
     assert lengths == [8, 8, 8, 6]

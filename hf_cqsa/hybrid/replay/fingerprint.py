@@ -12,6 +12,7 @@ from transformers.models.jamba.modeling_jamba import JambaExperts
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from hf_cqsa.modules import has_users_hooks
+from hf_cqsa.streaming.footprint import DYNAMIC_ROPE
 
 # A replay runs no Python, so a module of any other kind, ours aside, keeps decoding on the usual path.
 PURE_MODULES = {
@@ -19,8 +20,6 @@ PURE_MODULES = {
     *(lora.Linear, JambaExperts, LlamaRotaryEmbedding),
 }
 PURE_SOURCES = ("hf_cqsa.hybrid.", activations.__name__)
-# Kinds of RoPE that choose their frequencies on the host, by the last position of a call.
-DYNAMIC_ROPE = ("dynamic", "longrope")
 COMMON_ATTRIBUTES = {*vars(nn.Module()), "config"} - {"training"}
 
 

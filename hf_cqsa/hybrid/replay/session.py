@@ -50,7 +50,8 @@ def replayed(model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: 
     session = None if torch.compiler.is_compiling() else _current.get()
     if session is None or session.model is not model or (step := session.step_for(embeds, call)) is None:
         return None
-    return step.run(model, embeds, call, **attention)
+    # A prompt's segment may be a single token too.
+    return None if "unread" in attention else step.run(model, embeds, call, **attention)
 
 
 def forget(model: "CQSAHybridModel") -> None:

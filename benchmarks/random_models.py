@@ -1,7 +1,10 @@
-"""Models with random bf16 weights, and the timing of their `generate`."""
+"""Models with random bf16 weights, their `generate` and their LoRA step."""
 
 import torch
-from transformers import AutoModelForCausalLM, StoppingCriteria
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BambaConfig, LlamaConfig, StoppingCriteria
+
+from hf_cqsa import CQSAHybridConfig
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -10,6 +13,13 @@ LLAMA_8B = {
     "max_position_embeddings": 2**18,
     "eos_token_id": None,
     "pad_token_id": 0,
+}
+MIXERS = {"mamba_n_heads": 32, "mamba_d_head": 128, "mamba_d_state": 128, "mamba_n_groups": 8}
+CONFIGS = {
+    "hybrid": lambda: CQSAHybridConfig(**LLAMA_8B, **MIXERS),
+    "window": lambda: CQSAHybridConfig(**LLAMA_8B, **MIXERS, local_window=64),
+    "bamba": lambda: BambaConfig(**LLAMA_8B, **MIXERS, mamba_expand=1, attn_layer_indices=[7, 15, 23, 31]),
+    "llama": lambda: LlamaConfig(**LLAMA_8B),
 }
 
 
@@ -47,3 +57,23 @@ def timed_generate(model, ids, new_tokens=24, **options):
     torch.cuda.synchronize()
     start, first, last = clock.events[0], clock.events[1], clock.events[-1]
     return start.elapsed_time(first) / 1e3, first.elapsed_time(last) / max(new_tokens - 1, 1)
+
+
+def with_lora(model):
+    model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")).train()
+    model.gradient_checkpointing_enable()
+    return model
+
+
+def training_step(model):
+    """A function from token ids to one AdamW step, under autocast as Trainer(bf16=True) sets it."""
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+
+    def step(ids):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step

@@ -1,0 +1,1 @@
+"""Whole models, segment by segment, within a memory cap."""

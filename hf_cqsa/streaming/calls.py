@@ -1,0 +1,101 @@
+"""Stands in front of a head's and a backbone's forward, and lets short calls pass."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_outputs import MoeModelOutputWithPast
+
+from hf_cqsa.streaming.cache import GrowingLayer
+from hf_cqsa.streaming.head import Head, LogitsNotKept
+from hf_cqsa.streaming.planner import MIN_SEGMENT
+from hf_cqsa.streaming.recompute import overridden
+from hf_cqsa.streaming.request import Request
+from hf_cqsa.streaming.routes import settings_of, stream
+
+
+def call_head(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The model's forward runs as usual. Its backbone learns what it will be asked for, and may return less."""
+    kwargs = _by_keyword(type(model), args, kwargs)
+    if not (length := _length_if_long(model.base_model, kwargs)):
+        return forward(**kwargs)
+    keep, delivered = kwargs.get("logits_to_keep", 0), []
+    keep, n_logits = (keep, min(keep or length, length)) if isinstance(keep, int) else (0, len(keep))
+    labels = kwargs.get("labels") if n_logits == length and model.loss_function is ForCausalLMLoss else None
+    with contextlib.ExitStack() as stack:
+
+        def deliver(loss: Tensor) -> None:
+            # The model then adds its other terms, some of them in place.
+            stack.enter_context(overridden(model, _loss_function=lambda *_, **__: loss.clone()))
+            delivered.append(True)
+
+        head = Head(model, forward, keep, n_logits, labels, deliver)
+        output = forward(**kwargs | {"cqsa_head": head, "return_dict": True})
+    if delivered:
+        output["logits"] = LogitsNotKept()
+    return _as_asked(output, model, kwargs)
+
+
+def call_backbone(backbone: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if (given := kwargs.get("cqsa_hidden_states")) is not None:
+        return MoeModelOutputWithPast(last_hidden_state=given)
+    kwargs = _by_keyword(type(backbone), args, kwargs)
+    request = Request(backbone, kwargs.pop("cqsa_head", None), kwargs)
+    if _length_if_long(backbone, kwargs) or _starts_a_capped_cache(request):
+        output = (torch.compiler.disable(stream) if torch.compiler.is_compiling() else stream)(request, forward)
+        if output is not None:
+            return _as_asked(output, backbone, kwargs)
+    return forward(**kwargs)
+
+
+def streamed(call: Callable[..., Any]) -> Callable[[Callable], Callable]:
+    """Put `call_head` or `call_backbone` in front of a class's forward."""
+
+    def decorate(forward: Callable) -> Callable:
+        @functools.wraps(forward)
+        def wrapper(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() and settings_of(self.base_model) is None:
+                return forward(self, *args, **kwargs)
+            return call(self, functools.partial(forward, self), *args, **kwargs)
+
+        return wrapper
+
+    return decorate
+
+
+def _length_if_long(backbone: PreTrainedModel, kwargs: dict[str, Any]) -> int:
+    """The call's length, or 0 if it is too short to cut. So is one that the model will refuse."""
+    given = [kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
+    length, settings = given[0].shape[1] if len(given) == 1 and given[0].dim() > 1 else 0, settings_of(backbone)
+    return length if length > ((settings and settings.segment_tokens) or MIN_SEGMENT) else 0
+
+
+def _starts_a_capped_cache(request: Request) -> bool:
+    """Decoding can take a short prompt's cache beyond the cap, so the cache must learn of it."""
+    if settings_of(request.backbone) is None or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    cache = request.cache
+    if request.kwargs.get(request.tokens_keyword) is None or not (cache is not None or request.option("use_cache")):
+        return False
+    return cache is None or not any(isinstance(layer, GrowingLayer) and layer.block_tokens for layer in cache.layers)
+
+
+def _by_keyword(kind: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(**dict(zip(_parameters(kind)[: len(args)], args, strict=True)), **kwargs) if args else kwargs
+
+
+@functools.cache
+def _parameters(kind: Any) -> list[str]:
+    parameters = inspect.signature(kind.forward).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+
+
+def _as_asked(output: Any, model: PreTrainedModel, kwargs: dict[str, Any]) -> Any:
+    return_dict = kwargs.get("return_dict")
+    return output if (model.config.return_dict if return_dict is None else return_dict) else output.to_tuple()

@@ -1,0 +1,75 @@
+"""The conditions under which a segment runs, so that running it again gives the same numbers."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
+
+from hf_cqsa.modules import adapters_left_to_autocast
+
+
+@contextlib.contextmanager
+def overridden(owner: object, **attributes: Any) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+@contextlib.contextmanager
+def checkpointed(layers: nn.ModuleList) -> Iterator[None]:
+    """Transformers' own checkpointing would do nothing in eval mode, and may be of the reentrant kind."""
+
+    def run(layer: nn.Module, forward: Callable, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with overridden(layer, gradient_checkpointing=False), adapters_left_to_autocast(layer, hidden_states.device):
+            return forward(hidden_states, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            forward = partial(run, layer, layer.forward)
+            if torch.is_grad_enabled():
+                forward = partial(checkpoint, forward, use_reentrant=False)
+            stack.enter_context(overridden(layer, forward=forward, gradient_checkpointing=False))
+        yield
+
+
+class RandomState:
+    def __init__(self, like: Tensor) -> None:
+        self.kind, self.cpu, (self.devices, self.states) = (
+            like.device.type,
+            torch.get_rng_state(),
+            get_device_states(like),
+        )
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        with torch.random.fork_rng(self.devices):
+            torch.set_rng_state(self.cpu)
+            if self.devices:
+                set_device_states(self.devices, self.states, device_type=self.kind)
+            yield
+
+
+class StandIns(nn.Module):
+    """Runs a function with aliases in place of a model's trained parameters, whose own hooks thus stay silent."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        self.aliases = {name: weight.detach().requires_grad_() for name, weight in self.trained.items()}
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        return torch.func.functional_call(self, self.aliases, (function,))

@@ -1,0 +1,23 @@
+"""How much memory a call may take."""
+
+import psutil
+import torch
+from torch import nn
+
+
+def device_room(model: nn.Module, device: torch.device, cap: int | None) -> int:
+    """What is free on the device, and within `cap` together with what this process already holds there."""
+    if device.type != "cuda":
+        # The host's share of a streamed call comes from the same memory.
+        free = psutil.virtual_memory().available // 2
+        return free if cap is None else min(free, cap - sum(weight.nbytes for weight in model.parameters()))
+    free, total = torch.cuda.mem_get_info(device)
+    limits = (free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    return int(min(*limits, total if cap is None else cap)) - torch.cuda.memory_allocated(device)
+
+
+def host_room(device: torch.device) -> int:
+    """Pinned memory that an earlier call left in PyTorch's pool counts as free."""
+    pinned = torch.cuda.host_memory_stats() if device.type == "cuda" else {}
+    pooled = pinned.get("allocated_bytes.current", 0) - pinned.get("active_bytes.current", 0)
+    return psutil.virtual_memory().available + pooled

@@ -1,0 +1,128 @@
+"""Decides whether a long call is streamed, and sends it through the cache or through the sweep."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import MoeModelOutputWithPast
+
+from hf_cqsa.compat import CACHE
+from hf_cqsa.modules import has_users_hooks
+from hf_cqsa.streaming import room
+from hf_cqsa.streaming.cache import growing_layers
+from hf_cqsa.streaming.head import chunked_loss
+from hf_cqsa.streaming.planner import GIB, Job, Mode, StreamPlan, plan_stream
+from hf_cqsa.streaming.prefill import prefill
+from hf_cqsa.streaming.request import Request
+from hf_cqsa.streaming.segment import Segment
+from hf_cqsa.streaming.sweep import sweep
+from hf_cqsa.streaming.whole import Whole, describe_stock
+
+logger = logging.getLogger("hf_cqsa")
+# Unless streaming was asked for, a call that needs less is not worth a look at the free memory.
+SURELY_FITS = 2**28
+
+
+class Settings(NamedTuple):
+    device_memory: int | None = None
+    segment_tokens: int | None = None
+
+
+def settings_of(backbone: PreTrainedModel) -> Settings | None:
+    """What `enable_streaming` has set. A hybrid streams without it too, but never refuses to run a call whole."""
+    return getattr(backbone, "cqsa_streaming", None)
+
+
+def stream(request: Request, forward: Callable[..., Any]) -> MoeModelOutputWithPast | None:
+    """The backbone's output, or None if the call is to run whole."""
+    backbone, tokens, job = request.backbone, request.tokens, request.job()
+    asked = settings_of(backbone)
+    whole_bytes = job.whole_bytes(backbone.training and backbone.is_gradient_checkpointing)
+    if asked is None and whole_bytes < SURELY_FITS:
+        return None
+    cap, segment_tokens = asked or Settings()
+    free = room.device_room(request.model, tokens.device, cap)
+    fits = whole_bytes <= free and job.length <= (segment_tokens or job.length)
+    # A prompt that fits is cut too, since that costs nothing and saves memory; but hooks would see its segments.
+    if fits and (job.mode is not Mode.CACHE or _is_watched(backbone)):
+        return None
+    if _is_blocked(request.obstacle(job.mode), refuse=asked is not None and not fits):
+        return None
+    keywords = request.shared_keywords()
+    describe = getattr(backbone, "describe_whole", None) or functools.partial(describe_stock, backbone)
+    mask, position_ids = request.kwargs.get("attention_mask"), request.kwargs.get("position_ids")
+    whole = describe(tokens, mask, position_ids, request.cache, job.mode is Mode.CACHE, keywords)
+    if job.mode is Mode.CACHE and whole.cache is None:  # packed documents
+        job = job._replace(mode=Mode.SCORE)
+        if fits or _is_blocked(request.obstacle(job.mode), refuse=asked is not None):
+            return None
+    try:
+        plan = _plan(request, job, free, segment_tokens)
+    except MemoryError:
+        if fits:
+            return None
+        raise
+    run = _without_cache if whole.cache is None else _through_cache
+    return run(request, functools.partial(forward, return_dict=True, **keywords), whole, plan)
+
+
+def _is_watched(backbone: PreTrainedModel) -> bool:
+    return any(map(has_users_hooks, backbone.layers.modules())) or has_users_hooks(backbone.norm)
+
+
+def _is_blocked(obstacle: str | None, refuse: bool) -> bool:
+    if obstacle and refuse:
+        raise ValueError(f"This call has to be streamed, and cannot be: {obstacle}.")
+    return obstacle is not None
+
+
+def _plan(request: Request, job: Job, free: int, segment_tokens: int | None) -> StreamPlan:
+    if job.result_bytes > max(free, 0):
+        raise MemoryError(
+            f"The {'hidden states' if request.head is None else 'logits'} of {job.batch} x {job.length:,} tokens "
+            f"take {job.result_bytes / GIB:.2f} GiB, and {max(free, 0) / GIB:.2f} GiB are left. "
+            "Give the language model labels, for the loss alone, or logits_to_keep."
+        )
+    plan = plan_stream(job, free, room.host_room(request.tokens.device), segment_tokens)
+    logger.debug("Streaming: %s", plan)
+    return plan
+
+
+def _through_cache(
+    request: Request, forward: Callable[..., Any], whole: Whole, plan: StreamPlan
+) -> MoeModelOutputWithPast:
+    if request.obstacle_to_blocks() is None:
+        for layer in growing_layers(whole.cache):
+            layer.resident_tokens, layer.block_tokens = plan.resident_tokens, plan.segment_tokens
+    keep = 0 if request.head is None else request.head.keep
+    hidden_states = prefill(forward, request.tokens_keyword, request.tokens, whole, plan, keep)
+    return MoeModelOutputWithPast(last_hidden_state=hidden_states, **{CACHE: whole.cache})
+
+
+def _without_cache(
+    request: Request, forward: Callable[..., Any], whole: Whole, plan: StreamPlan
+) -> MoeModelOutputWithPast:
+    backbone, head, name = request.backbone, request.head if plan.job.loss else None, request.tokens_keyword
+    loss_of = None if head is None else chunked_loss(head, plan.loss_tokens, request.kwargs)
+
+    def run(segment: Segment, tokens: Tensor) -> list[Tensor]:
+        span = segment.tokens
+        inputs = {
+            name: tokens,
+            "attention_mask": whole.mask,
+            "position_ids": whole.position_ids[:, span.start : span.stop],
+        }
+        output = forward(**inputs, use_cache=False, cqsa_segment=segment, **whole.keywords(span, False))
+        routing = [each.unflatten(0, tokens.shape[:2]) for each in getattr(output, "router_logits", None) or ()]
+        return [output.last_hidden_state if loss_of is None else loss_of(output.last_hidden_state, span), *routing]
+
+    result, *routing = sweep(backbone if head is None else head.model, backbone.layers, run, request.tokens, plan)
+    if head is not None:
+        head.deliver(result)
+        result = result.new_zeros(plan.job.batch, 1, backbone.config.hidden_size, dtype=backbone.dtype)
+    return MoeModelOutputWithPast(
+        last_hidden_state=result, router_logits=tuple(x.flatten(0, 1) for x in routing) or None
+    )
