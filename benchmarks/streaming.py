@@ -91,11 +91,13 @@ def llama_32k():
 def million_prompt(tokens=K * K):
     model, source = build(CONFIGS["hybrid"]()), torch.empty(2**28, dtype=torch.uint8, pin_memory=True)
     link = source.nbytes / device_ms(partial(source.to, "cuda", non_blocking=True))
-    timed_generate(model, prompt(4 * K), 4)
+    # A small cap first, so that the kernels for spilled keys are compiled.
+    with capped(model, 16.5):
+        timed_generate(model, prompt(64 * K), 4)
     with capped(model, 24) as cap:
         plan, outputs = predicted(model, tokens, cap, train=False), []
         with model.register_forward_hook(lambda _, args, output: outputs.append(getattr(output, CACHE))):
-            prefill, took = timed_generate(model, prompt(tokens), 16)
+            prefill, took = timed_generate(model, prompt(tokens), 24)
     blocks = [block for layer in outputs[0].layers for block in getattr(layer, "closed", ()) if block.on_host]
     spilled = sum(x.nbytes for block in blocks for x in block.kv)
     figures = {"prefill_s": prefill, "gib": peak_gib(), "host_gib": spilled / GIB, "ms_a_token": took}

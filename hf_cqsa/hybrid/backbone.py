@@ -28,8 +28,6 @@ from hf_cqsa.streaming.calls import call_backbone, streamed
 from hf_cqsa.streaming.footprint import DYNAMIC_ROPE
 from hf_cqsa.streaming.whole import Whole
 
-# The device idles while a step's first graph is launched, so the first ones are short.
-CUTS = (1, 3)
 OUTPUT_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -134,8 +132,6 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         for number, layer in enumerate(self.layers, 1):
             last_unread = unread and number == len(self.layers)
             hidden_states = layer(hidden_states, rotation=rotation, recording=recording, unread=last_unread, **kwargs)
-            if recording is not None and number in CUTS:
-                recording.cut()
         return hidden_states if unread else self.norm(hidden_states)
 
     def _apply(self, *args: Any, **kwargs: Any) -> "CQSAHybridModel":

@@ -1,5 +1,6 @@
 """Tensors that wait in host memory, and the copies that bring them back while the device computes."""
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +10,29 @@ from hf_cqsa.attention.transfer import copy_streams
 
 # The pinned allocator rounds up to a power of two, so tensors are cut from slabs of such a size.
 TENSORS_A_SLAB, LARGEST_SLAB, ALIGNMENT = 8, 2**30, 512
+
+
+class _PinnedSlabs:
+    """PyTorch keeps freed pinned memory for reuse, and its own figure for that is unreliable."""
+
+    def __init__(self) -> None:
+        self.live = self.peak = 0
+
+    def track(self, slab: Tensor) -> None:
+        self._add(slab.nbytes)
+        weakref.finalize(slab.untyped_storage(), self._add, -slab.nbytes)
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+_pinned = _PinnedSlabs()
+
+
+def reusable_bytes() -> int:
+    """Pinned memory that earlier calls have finished with."""
+    return _pinned.peak - _pinned.live
 
 
 class Host:
@@ -69,5 +93,7 @@ class Host:
             wanted = max(size, min(TENSORS_A_SLAB * size, LARGEST_SLAB))
             with torch.inference_mode(False):
                 self.slab = torch.empty(1 << (wanted - 1).bit_length(), dtype=torch.uint8, pin_memory=self.on_gpu)
+            if self.on_gpu:
+                _pinned.track(self.slab)
         place, self.slab = self.slab[: tensor.nbytes], self.slab[size:]
         return place.view(tensor.dtype).view(tensor.shape)

@@ -4,6 +4,8 @@ import psutil
 import torch
 from torch import nn
 
+from hf_cqsa.streaming.host import reusable_bytes
+
 
 def device_room(model: nn.Module, device: torch.device, cap: int | None) -> int:
     """What is free on the device, and within `cap` together with what this process already holds there."""
@@ -16,8 +18,5 @@ def device_room(model: nn.Module, device: torch.device, cap: int | None) -> int:
     return int(min(*limits, total if cap is None else cap)) - torch.cuda.memory_allocated(device)
 
 
-def host_room(device: torch.device) -> int:
-    """Pinned memory that an earlier call left in PyTorch's pool counts as free."""
-    pinned = torch.cuda.host_memory_stats() if device.type == "cuda" else {}
-    pooled = pinned.get("allocated_bytes.current", 0) - pinned.get("active_bytes.current", 0)
-    return psutil.virtual_memory().available + pooled
+def host_room() -> int:
+    return psutil.virtual_memory().available + reusable_bytes()

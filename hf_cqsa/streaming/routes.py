@@ -86,7 +86,7 @@ def _plan(request: Request, job: Job, free: int, segment_tokens: int | None) -> 
             f"take {job.result_bytes / GIB:.2f} GiB, and {max(free, 0) / GIB:.2f} GiB are left. "
             "Give the language model labels, for the loss alone, or logits_to_keep."
         )
-    plan = plan_stream(job, free, room.host_room(request.tokens.device), segment_tokens)
+    plan = plan_stream(job, free, room.host_room(), segment_tokens)
     logger.debug("Streaming: %s", plan)
     return plan
 

@@ -1,6 +1,7 @@
 """When a call streams, what it may take, and what is refused."""
 
 import copy
+import gc
 import pickle
 import random
 import runpy
@@ -16,7 +17,7 @@ from typer.testing import CliRunner
 import hf_cqsa
 from cqsa_conversion.cli import app
 from hf_cqsa.compat import CACHE
-from hf_cqsa.streaming import room, routes
+from hf_cqsa.streaming import host, room, routes
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.planner import GIB, Job, Mode, plan_stream
 from probes import peak_bytes
@@ -64,15 +65,17 @@ def test_device_memory_does_not_grow_with_length(family, stream_plans):
         assert peak_bytes(lambda ids=ids: model(ids, labels=ids).loss.backward(), ids.device)[0] < GIB
         assert peak_bytes(lambda ids=ids: model.generate(ids, max_new_tokens=4), ids.device)[0] < GIB
     assert all(plan.host_bytes for plan in stream_plans()[2:])
+    gc.collect()
+    assert host.reusable_bytes() >= stream_plans()[2].host_bytes // 2
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_plan_stays_within_its_room(seed):
     rng = random.Random(seed)
     job = Job(Footprint.of(LLAMA_8B, 2, 2), rng.choice(list(Mode)), rng.randint(1, 2), rng.randint(1, 2**19), loss=True)
-    device, host = rng.randint(3, 70) * GIB, 500 * GIB
-    plan = plan_stream(job, device, host)
-    assert plan.device_bytes <= device and plan.host_bytes <= host and plan.estimated_seconds > 0
+    near, far = rng.randint(3, 70) * GIB, 500 * GIB
+    plan = plan_stream(job, near, far)
+    assert plan.device_bytes <= near and plan.host_bytes <= far and plan.estimated_seconds > 0
     assert sum(map(len, plan.segments())) == job.length
 
 
@@ -83,7 +86,7 @@ def test_too_little_memory_is_refused_before_starting(monkeypatch):
         hf_cqsa.enable_streaming(model, device_memory="1KiB")
     with pytest.raises(MemoryError, match="Raise device_memory"):
         hf_cqsa.enable_streaming(model, device_memory="1MiB")(ids, labels=ids)
-    monkeypatch.setattr(room, "host_room", lambda device: 2**20)
+    monkeypatch.setattr(room, "host_room", lambda: 2**20)
     with pytest.raises(MemoryError, match=r"keeps [\d.]+ GiB on the host, where [\d.]+ GiB are free"):
         hf_cqsa.enable_streaming(model, device_memory="8MiB")(ids, labels=ids)
 
@@ -148,11 +151,11 @@ def test_the_plan_command(tmp_path):
         CliRunner().invoke(app, command + more)
         for more in (["--host-memory", "1000GiB"], ["--train", "--host-memory", "1000GiB"], ["--host-memory", "1GiB"])
     )
-    device, host = (
+    near, far = (
         [float(run.output.split(name)[1].split()[0]) for run in (prompt, step)]
         for name in ("Device memory:", "Host memory:")
     )
-    assert all(15 < each <= 24 for each in device)
+    assert all(15 < each <= 24 for each in near)
     # 32 GiB of keys and values, and twice that for their gradients.
-    assert 23 < host[0] < 32 and host[1] > 87
+    assert 23 < far[0] < 32 and far[1] > 87
     assert short.exit_code == 1 and "on the host" in short.output

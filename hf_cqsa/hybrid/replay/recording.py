@@ -47,10 +47,6 @@ class Recording:
         self._begin()
         return results
 
-    def cut(self) -> None:
-        """Start another graph. The device works on the one so far while the host launches it."""
-        self.gap(lambda **_: ())
-
     def side_by_side(self, first: Callable[[], Tensor], second: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """Two independent branches, so that the small kernels of one hide behind the products of the other."""
         main, side = _streams(self.device)
