@@ -1,5 +1,6 @@
 """`hf_cqsa.attention` beside PyTorch's SDPA and stream-cqsa, in bf16."""
 
+import statistics
 import time
 from functools import partial
 
@@ -89,10 +90,9 @@ def resident():
             ("both", lambda f, x: with_backward(f, trained(x), x[0])),
         ):
             runs = [wrap(function, inputs) for function in (sdpa, cqsa)]
-            if tokens < 20_000:
-                theirs, ours = map(device_ms, runs)
-            else:
-                theirs, ours = (min(seconds(run), seconds(run)) for run in runs)
+            # In turn, because the clock of a warm card drifts by more than the two differ.
+            rounds = [[device_ms(run) if tokens < 20_000 else seconds(run) for run in runs] for _ in range(4)]
+            theirs, ours = map(statistics.median, zip(*rounds[1:], strict=True))
             figures[name] = theirs / ours
         report(f"{tokens} tokens resident, speed over SDPA's", "0.95x", **figures)
 

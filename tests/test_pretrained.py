@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_cqsa
 from cqsa_conversion.convert import convert
+from oracles import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_accurate
 from tiny import train
 
 pytestmark = pytest.mark.pretrained
@@ -47,16 +48,25 @@ def test_cqs_tasks_match_eager(device, plans):
     assert all(plan.split.quorum_size for plan in plans()[60:90])
 
 
-def test_streamed_gradients_are_those_of_the_whole_call(device, stream_plans):
-    tokens, segment = (128, 48) if device.type == "cpu" else (2**15, 4096)
-    model, ids, results = load(MODEL, device, attn_implementation="cqsa").train(), text_ids(device, tokens), []
-    model.gradient_checkpointing_enable()
-    for _ in range(2):
+def test_streamed_gradients_are_as_accurate_as_the_whole_calls(device, stream_plans):
+    """Far beyond its training length the model magnifies rounding, so fp64 is the judge."""
+    tokens, segment = (64, 24) if device.type == "cpu" else (2**15, 4096)
+    ids = text_ids(device, tokens)
+
+    def step(dtype, streams):
+        model = load(MODEL, device, attn_implementation="cqsa", dtype=dtype).train()
+        model.gradient_checkpointing_enable()
+        if streams:
+            hf_cqsa.enable_streaming(model, None if device.type == "cpu" else "6GiB", segment)
         loss = model(ids, labels=ids).loss
-        results.append([loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))])
-        hf_cqsa.enable_streaming(model, None if device.type == "cpu" else "6GiB", segment)
-    for whole, streamed in zip(*results, strict=True):
-        assert_near(streamed, whole)
+        return loss.detach(), torch.cat(
+            [x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))]
+        ).cpu()
+
+    streamed, whole, exact = step(torch.float32, True), step(torch.float32, False), step(torch.float64, False)
+    print("errors:", [float((each[1] - exact[1]).norm() / exact[1].norm()) for each in (streamed, whole)])
+    assert_accurate(streamed[0], whole[0], exact[0], torch.float32, OUTPUT_FACTOR)
+    assert_accurate(streamed[1], whole[1], exact[1], torch.float32, GRADIENT_FACTOR)
     assert ids.shape[1] == tokens and len(stream_plans()) == 1
 
 

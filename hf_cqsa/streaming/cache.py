@@ -54,7 +54,9 @@ class GrowingLayer(DynamicLayer):
         if held and held + k.shape[2] > self._open_tokens():
             self._close()
         wanted = min(self.expected_tokens - self.closed_tokens, self._open_tokens())
-        self.keys, self.values = self._extended(0, self.keys, k, wanted), self._extended(1, self.values, v, wanted)
+        # One after the other, so that the old keys are freed before the values grow.
+        self.keys = self._extended(0, self.keys, k, wanted)
+        self.values = self._extended(1, self.values, v, wanted)
         return KeysInBlocks(self) if self.closed else self.keys, self.values
 
     def extent(self, n_queries: int) -> tuple[int, int]:

@@ -12,6 +12,8 @@ from transformers import DynamicCache, StaticCache
 from cqsa_conversion.evaluation import cache_bytes
 from hf_cqsa import enable_streaming
 from hf_cqsa.compat import CACHE
+from hf_cqsa.streaming.cache import GrowingLayer
+from probes import peak_bytes
 from tiny import assert_same, hybrid, token_ids
 
 GREEDY = {"max_new_tokens": 7, "do_sample": False, "disable_compile": True}
@@ -178,6 +180,17 @@ def test_keys_grow_in_place_and_copies_stay_apart(device):
         logits = [model(ids[row, None, token, None], **{CACHE: each}).logits for row, each in enumerate((cache, fork))]
     assert_same(torch.cat(logits), model(ids).logits[:, -1:])
     assert cache.layers[0].keys.data_ptr() == address
+
+
+def test_growing_copies_one_tensor_at_a_time(device):
+    layer, k = GrowingLayer(), torch.ones(1, 1, 3000, 64, device=device)
+
+    def fill_and_grow():
+        layer.update(k, k)
+        layer.update(k[:, :, :300], k[:, :, :300])
+
+    with torch.no_grad():
+        assert peak_bytes(fill_and_grow, device)[0] < 3.9 * k.nbytes
 
 
 def test_generating_while_checkpointing_keeps_the_cache(model):

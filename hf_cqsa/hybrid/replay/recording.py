@@ -16,7 +16,8 @@ _CAPTURING = threading.Lock()
 @functools.cache
 def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
     # cuBLAS keeps a workspace for every stream that it has seen, so all recordings share these two.
-    return torch.cuda.Stream(device), torch.cuda.Stream(device)
+    # The second carries the longer branch, so it goes first.
+    return torch.cuda.Stream(device), torch.cuda.Stream(device, priority=-1)
 
 
 class Recording:
