@@ -15,7 +15,9 @@ def main(results: list[Path], out: Path = Path("streaming.svg")):
             if "model" in row:
                 lines[f"{row['model']}: {row['work']}"].append(row)
     figure, panels = pyplot.subplots(1, 2, figsize=(11, 4), layout="constrained")
-    for panel, (field, label) in zip(panels, {"gib": "Peak device memory, GiB", "seconds": "Seconds"}.items(), strict=True):
+    for panel, (field, label) in zip(
+        panels, {"gib": "Peak device memory, GiB", "seconds": "Seconds"}.items(), strict=True
+    ):
         for name, rows in lines.items():
             panel.plot(*zip(*sorted((row["tokens"], row[field]) for row in rows), strict=True), marker="o", label=name)
         panel.set_xscale("log", base=2)

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from transformers import modeling_utils
 from transformers.utils import output_capturing
+
+TRANSFORMERS_HOOKS = (output_capturing.__name__, modeling_utils.__name__)
 
 
 def has_users_hooks(module: nn.Module) -> bool:
-    """Transformers leaves its own hooks in place once hidden states have been asked for; they do nothing otherwise."""
-    own = (getattr(hook, "__module__", "") == output_capturing.__name__ for hook in module._forward_hooks.values())
+    """Transformers' own do not count: they record outputs when asked to, or make embeddings require gradients."""
+    own = (getattr(hook, "__module__", "") in TRANSFORMERS_HOOKS for hook in module._forward_hooks.values())
     return bool(module._forward_pre_hooks) or not all(own)
 
 

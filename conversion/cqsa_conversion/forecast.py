@@ -41,6 +41,7 @@ def forecast(
         adapters = lora_rank * sum(module.in_features + module.out_features for module in linear)
         count, size = (adapters, 4) if lora_rank else (model.num_parameters(), BF16)
         weights, gradients = weights + 4 * adapters + 2 * count * size, count * (4 + size)
+        gradients += 0 if lora_rank else config.vocab_size * config.hidden_size * BF16
     mode, last_logits = (Mode.TRAIN, 0) if train else (Mode.CACHE, batch * config.vocab_size * BF16)
     job = Job(Footprint.of(config, BF16, BF16), mode, batch, tokens, 0, train, last_logits, gradients)
     room, whole = device_memory - weights, job.whole_bytes(checkpointed=True)

@@ -1,5 +1,6 @@
 """The hybrid's backbone, and the base of its Transformers classes."""
 
+import copy
 from typing import Any, ClassVar
 
 import torch
@@ -117,18 +118,24 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
 
     def describe_whole(self, tokens: Tensor, *arguments: Any) -> Whole:
         """See `describe_stock`."""
-        return inputs.describe_whole(self.config, tokens, self.dtype, self._resolve(tokens, *arguments))
+        call, shared = self._resolve(tokens, *arguments), {}
+        if self.rotary_emb.rope_type in DYNAMIC_ROPE:
+            # Every run of every segment must use the frequencies that the whole call would choose.
+            self.rotary_emb(torch.empty(0, device=tokens.device), call.position_ids.max().view(1, 1))
+            pinned = shared["rotary"] = copy.copy(self.rotary_emb)
+            vars(pinned).update(rope_type="default", _buffers=dict(pinned._buffers))
+        return inputs.describe_whole(self.config, tokens, self.dtype, call, shared)
 
     def run_layers(
         self,
         hidden_states: Tensor,
         position_ids: Tensor,
-        last_position: Tensor | None = None,
+        rotary: LlamaRotaryEmbedding | None = None,
         recording: Recording | None = None,
         unread: bool = False,
         **kwargs: Any,
     ) -> Tensor:
-        rotation = self._rotation(hidden_states, position_ids, last_position, recording)
+        rotation = self._rotation(hidden_states, position_ids, rotary, recording)
         for number, layer in enumerate(self.layers, 1):
             last_unread = unread and number == len(self.layers)
             hidden_states = layer(hidden_states, rotation=rotation, recording=recording, unread=last_unread, **kwargs)
@@ -158,14 +165,12 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         return call
 
     def _rotation(
-        self, like: Tensor, position_ids: Tensor, last_position: Tensor | None, recording: Recording | None
+        self, like: Tensor, position_ids: Tensor, pinned: LlamaRotaryEmbedding | None, recording: Recording | None
     ) -> tuple[Tensor, ...] | None:
         if self.config.position_embedding_type != "rope":
             return None
-        # A segment must give dynamic RoPE the last position of the whole call.
-        if last_position is not None:
-            extended = torch.cat([position_ids, last_position.expand(len(position_ids), 1)], 1)
-            return tuple(x[:, :-1].contiguous() for x in self.rotary_emb(like, extended))
+        if pinned is not None:
+            return LlamaRotaryEmbedding.forward(pinned, like, position_ids)
         if recording is not None and self.rotary_emb.rope_type in DYNAMIC_ROPE:
             rotary, results = self.rotary_emb, like.new_zeros(2, *position_ids.shape, self.config.head_dim)
             return recording.gap(lambda **_: rotary(like, position_ids), *results)

@@ -97,9 +97,10 @@ def resolve(
     return Call(cache, position_ids, mask, real, documents, seen, rollback)
 
 
-def describe_whole(config: CQSAHybridConfig, tokens: Tensor, dtype: torch.dtype, call: Call) -> Whole:
+def describe_whole(
+    config: CQSAHybridConfig, tokens: Tensor, dtype: torch.dtype, call: Call, shared: dict[str, Any]
+) -> Whole:
     """For streaming. Each segment with a cache is a call like any other; one without gets its piece from here."""
-    shared = {"last_position": call.position_ids.max()}
     if call.cache is not None:
         return Whole(call.cache, call.mask, call.position_ids, lambda span, unread: shared | {"unread": unread})
     like = torch.empty(*tokens.shape[:2], 0, dtype=dtype, device=tokens.device)

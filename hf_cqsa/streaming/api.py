@@ -46,7 +46,7 @@ def enable_streaming(model: Model, device_memory: int | str | None = None, segme
     root.set_attn_implementation("cqsa")
     if root.config.model_type != HYBRID:
         _install(backbone, call_backbone)
-        if root.get_output_embeddings() is not None:
+        if root.get_output_embeddings() is not None and _has_own_forward(root):
             _install(root, call_head)
     backbone.cqsa_streaming = settings
     return model
@@ -68,6 +68,12 @@ def check_streamable(config: PreTrainedConfig) -> None:
         )
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
         raise ValueError("This model attends in both directions, and only causal ones can be streamed.")
+
+
+def _has_own_forward(model: PreTrainedModel) -> bool:
+    """Beneath accelerate's wrappers. A trainer that has put in its own, as TRL's do, computes the loss itself."""
+    forward = vars(model).get("_original_forward") or vars(model).get("_old_forward") or model.forward
+    return getattr(forward, "__func__", None) is type(model).forward
 
 
 def _install(module: PreTrainedModel, call: Callable[..., Any]) -> None:

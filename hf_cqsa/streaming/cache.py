@@ -141,6 +141,12 @@ class KeysInBlocks:
         raise ValueError('This cache has gone on in host memory, where only attn_implementation="cqsa" reaches it.')
 
 
+def tokens_on_host(cache: Cache | None) -> int:
+    layers = () if cache is None else cache.layers
+    closed = next((layer.closed for layer in layers if isinstance(layer, GrowingLayer)), [])
+    return sum(len(block.tokens) for block in closed if block.on_host)
+
+
 def growing_layers(cache: Cache | None) -> list[GrowingLayer]:
     """Turn the plain layers of a dynamic cache into growing ones, and list those."""
     if cache is None or type(cache) is not DynamicCache or cache.offloading or torch.compiler.is_compiling():

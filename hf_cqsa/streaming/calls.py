@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicLayer
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from hf_cqsa.streaming.cache import GrowingLayer
 from hf_cqsa.streaming.head import Head, LogitsNotKept
-from hf_cqsa.streaming.planner import MIN_SEGMENT
+from hf_cqsa.streaming.planner import FORCED_SEGMENT, MIN_SEGMENT
 from hf_cqsa.streaming.recompute import overridden
 from hf_cqsa.streaming.request import Request
 from hf_cqsa.streaming.routes import settings_of, stream
@@ -30,14 +31,14 @@ def call_head(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, *
     labels = kwargs.get("labels") if n_logits == length and model.loss_function is ForCausalLMLoss else None
     with contextlib.ExitStack() as stack:
 
-        def deliver(loss: Tensor) -> None:
+        def deliver(loss: Tensor, with_logits: bool) -> None:
             # The model then adds its other terms, some of them in place.
             stack.enter_context(overridden(model, _loss_function=lambda *_, **__: loss.clone()))
-            delivered.append(True)
+            delivered.append(with_logits)
 
         head = Head(model, forward, keep, n_logits, labels, deliver)
         output = forward(**kwargs | {"cqsa_head": head, "return_dict": True})
-    if delivered:
+    if not all(delivered):
         output["logits"] = LogitsNotKept()
     return _as_asked(output, model, kwargs)
 
@@ -60,8 +61,12 @@ def streamed(call: Callable[..., Any]) -> Callable[[Callable], Callable]:
     def decorate(forward: Callable) -> Callable:
         @functools.wraps(forward)
         def wrapper(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() and settings_of(self.base_model) is None:
+            # DataParallel's replicas have no parameters of their own.
+            replica = getattr(self, "_is_replica", False)
+            if (replica or torch.compiler.is_compiling()) and settings_of(self.base_model) is None:
                 return forward(self, *args, **kwargs)
+            if replica:
+                raise ValueError("Streaming does not work under DataParallel. Use one GPU, or one process for each.")
             return call(self, functools.partial(forward, self), *args, **kwargs)
 
         return wrapper
@@ -72,8 +77,13 @@ def streamed(call: Callable[..., Any]) -> Callable[[Callable], Callable]:
 def _length_if_long(backbone: PreTrainedModel, kwargs: dict[str, Any]) -> int:
     """The call's length, or 0 if it is too short to cut. So is one that the model will refuse."""
     given = [kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
-    length, settings = given[0].shape[1] if len(given) == 1 and given[0].dim() > 1 else 0, settings_of(backbone)
-    return length if length > ((settings and settings.segment_tokens) or MIN_SEGMENT) else 0
+    if len(given) != 1 or given[0].dim() < 2:
+        return 0
+    (batch, length), settings = given[0].shape[:2], settings_of(backbone)
+    if settings is None:
+        return length if length > MIN_SEGMENT else 0
+    many_rows = length > FORCED_SEGMENT and batch * length > MIN_SEGMENT
+    return length if many_rows or length > (settings.segment_tokens or MIN_SEGMENT) else 0
 
 
 def _starts_a_capped_cache(request: Request) -> bool:
@@ -83,7 +93,11 @@ def _starts_a_capped_cache(request: Request) -> bool:
     cache = request.cache
     if request.kwargs.get(request.tokens_keyword) is None or not (cache is not None or request.option("use_cache")):
         return False
-    return cache is None or not any(isinstance(layer, GrowingLayer) and layer.block_tokens for layer in cache.layers)
+    if cache is None or not cache.layers:
+        return True
+    return any(
+        type(layer) in (DynamicLayer, GrowingLayer) and not getattr(layer, "block_tokens", 0) for layer in cache.layers
+    )
 
 
 def _by_keyword(kind: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Footprint(NamedTuple):
     saved: int  # what one layer keeps for the backward pass
     differentiating: int  # one layer's backward pass at its peak, with what it kept
     states: int  # all recurrent states of a row, whatever its length
+    routing: int  # the routers' logits, with the balancing loss's copies and their gradients
     vocab: int  # a count
     dense_flops: float  # of a forward pass, without attention's scores and the head
     score_flops: float  # of one query-key pair in one layer, over all heads
@@ -67,6 +68,7 @@ class Footprint(NamedTuple):
             saved,
             saved + size * max(3 * inner, mixing) + 2 * hidden * weight_size,
             states,
+            layers * _experts(config) * (2 * size + 8),
             config.vocab_size,
             2.0 * weights,
             4.0 * queries,
@@ -74,10 +76,13 @@ class Footprint(NamedTuple):
         )
 
 
+def _experts(config: PreTrainedConfig) -> int:
+    return getattr(config, "num_experts", None) or getattr(config, "num_local_experts", 1)
+
+
 def _mlp_width(config: PreTrainedConfig) -> int:
     """Over all the experts that a token meets."""
-    experts = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", 1)
-    if experts <= 1:
+    if _experts(config) <= 1:
         return config.intermediate_size
     width = getattr(config, "moe_intermediate_size", config.intermediate_size)
     # Each expert gets a copy of the token and returns one.

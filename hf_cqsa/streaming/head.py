@@ -21,8 +21,8 @@ class Head(NamedTuple):
     keep: int  # how many last tokens need logits; 0 for all
     n_logits: int  # of each row
     labels: Tensor | None
-    # Takes the loss, if the backbone has worked it out.
-    deliver: Callable[[Tensor], None]
+    # Takes the loss if the backbone has worked it out, and whether it also returns every token's hidden state.
+    deliver: Callable[[Tensor, bool], None]
 
 
 def chunked_loss(head: Head, chunk_tokens: int, kwargs: dict[str, Any]) -> Callable[[Tensor, range], Tensor]:

@@ -1,7 +1,6 @@
 """Chooses the segments of a call, and what waits where. It touches no tensor."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -10,12 +9,13 @@ from cqsa_kernels.dispatch import ceil_div
 from hf_cqsa.streaming.footprint import LOSS_BYTES, SCORING_BYTES, Footprint
 
 GIB = 2**30
-MIN_SEGMENT = 256
+# Segments are this long at least, unless memory forces them down towards the second figure.
+MIN_SEGMENT, FORCED_SEGMENT = 256, 16
 # Longer training segments, counted over the batch, are no faster; nor are forward passes that take more memory.
 LONGEST_SEGMENT, FORWARD_BYTES = 2**15, 5 * GIB // 2
 LOSS_CHUNK_BYTES = GIB
-# The allocator's fragments, and the workspaces of libraries.
-USABLE_SHARE, WORKSPACE_BYTES = 0.9, 2**27
+# Left for the allocator's fragments and the workspaces of libraries: this share of the room, up to this much.
+MARGIN_SHARE, LARGEST_MARGIN = 0.12, 4 * GIB
 # Before this many keys, attending again costs less than pinning memory for the result.
 PARKED_RESULT_KEYS = 2**16
 # On an H100, in FLOP/s and bytes/s. Training's dense rate allows for what PEFT adds.
@@ -36,7 +36,34 @@ class Job(NamedTuple):
     past: int = 0  # tokens already in the cache
     loss: bool = False
     result_bytes: int = 0  # what the call returns, and in training its gradient
-    gradient_bytes: int = 0  # the trained parameters' sums and one segment's gradients
+    fixed_bytes: int = 0  # whatever the segments: the parameters' gradients, and autocast's copy of the head
+    past_on_host: int = 0
+
+    @property
+    def stored_bytes(self) -> int:
+        """What each token leaves for later ones, over all rows."""
+        f = self.footprint
+        return self.batch * (f.growing_layers if self.mode is Mode.CACHE else f.attention_layers) * self._block_bytes
+
+    @property
+    def graph_bytes(self) -> int:
+        """What each token of a checkpointed segment keeps, over all rows."""
+        f = self.footprint
+        return self.batch * (f.layers * f.hidden + f.attention_layers * f.attended)
+
+    @property
+    def _block_bytes(self) -> int:
+        return self.footprint.kv + self.footprint.kv_sums * (self.mode is Mode.TRAIN)
+
+    def working_bytes(self, size: int, loss_tokens: int) -> int:
+        """The peak of one segment of `size` tokens."""
+        f, logits = self.footprint, self.loss * min(loss_tokens, size) * self.footprint.vocab * LOSS_BYTES
+        # One block in use, one arriving and one leaving.
+        row = 3 * size * self._block_bytes
+        if self.mode is Mode.TRAIN:
+            return size * self.graph_bytes + self.batch * (row + max(size * f.differentiating, logits) + 4 * f.states)
+        latest = size * f.attention_layers * f.kv if self.mode is Mode.CACHE else f.states
+        return self.batch * (row + max(size * f.running, logits) + latest + f.states)
 
     def whole_bytes(self, checkpointed: bool) -> int:
         """What the call would allocate without streaming."""
@@ -46,7 +73,7 @@ class Job(NamedTuple):
             return (
                 tokens * (kept + max(f.differentiating, self.loss * f.vocab * (LOSS_BYTES - 2)))
                 + self.result_bytes
-                + self.gradient_bytes // 3
+                + self.fixed_bytes // 3
             )
         cached = f.growing_layers * f.kv * (self.mode is Mode.CACHE)
         return tokens * (cached + max(f.running, self.loss * f.vocab * SCORING_BYTES)) + self.result_bytes
@@ -90,65 +117,68 @@ class StreamPlan:
 
 def plan_stream(job: Job, room: int, host_room: int, segment_tokens: int | None = None) -> StreamPlan:
     """`room` and `host_room` are the bytes that the call may add on the device and on the host."""
-    f, training = job.footprint, job.mode is Mode.TRAIN
-    usable = int(room * USABLE_SHARE) - job.result_bytes - job.gradient_bytes - min(WORKSPACE_BYTES, room // 16)
+    f, caching, fixed = job.footprint, job.mode is Mode.CACHE, job.result_bytes + job.fixed_bytes
+    usable = room - min(int(max(room, 0) * MARGIN_SHARE), LARGEST_MARGIN) - fixed
     loss_tokens = max(min(LOSS_CHUNK_BYTES, usable // 8) // (job.batch * f.vocab * LOSS_BYTES), 1)
-    caching = job.mode is Mode.CACHE
-    stored = job.batch * (f.growing_layers if caching else f.attention_layers) * (f.kv + f.kv_sums * training)
-
-    def working(size: int) -> int:
-        logits = job.loss * min(loss_tokens, size) * f.vocab * LOSS_BYTES
-        # One block in use, one arriving and one leaving.
-        blocks = 3 * size * (f.kv + f.kv_sums * training)
-        if training:
-            graph = size * (f.layers * f.hidden + f.attention_layers * f.attended)
-            return job.batch * (graph + max(size * f.differentiating, logits) + blocks + 4 * f.states)
-        latest = size * f.attention_layers * f.kv * caching
-        return job.batch * (max(size * f.running, logits) + blocks + latest + f.states * (2 - caching))
-
-    size = segment_tokens or _segment_tokens(job, usable, working)
+    size = segment_tokens or _segment_tokens(job, usable, loss_tokens)
+    # A cache keeps its segment size for the blocks that decoding adds.
     size = size if caching else min(size, job.length)
-    if working(size) > usable:
-        needed = room + (working(size) - usable) / USABLE_SHARE
+    spare, count = usable - job.working_bytes(size, loss_tokens), ceil_div(job.length, size)
+    if spare < 0:
         raise MemoryError(
-            f"Segments of {size:,} tokens need about {needed / GIB:.2f} GiB beside the weights, and "
-            f"{max(room, 0) / GIB:.2f} GiB are left. Raise device_memory, or lower the batch size or segment_tokens."
+            f"Even segments of {size:,} tokens need {-spare / GIB:.2f} GiB more than the device has left. "
+            "Raise device_memory, or lower the batch size or segment_tokens."
         )
-    spare, count = usable - working(size), ceil_div(job.length, size)
-    states = job.batch * f.states * (count - 1) * training
-    if caching:
-        # Growing copies one layer's keys, or its values.
-        resident = (spare + job.past * stored) // (stored + job.batch * f.kv // 2)
-        resident *= resident >= size
-        held, total = max(min(job.past + job.length, resident) - job.past, 0) * stored, job.length * stored
-    else:
-        resident = min(spare // max(stored * size, 1), count - 1) * size
-        held, total = resident * stored, (count - 1) * size * stored
-    host_bytes, kept, parked = total - held + states, 0, 0
+    resident, near, far = _place_cache(job, size, spare) if caching else _place_blocks(job, size, spare)
+    held, host_bytes, kept, parked = near * job.stored_bytes, far * job.stored_bytes, 0, 0
+    if job.mode is Mode.TRAIN:
+        kept = min(1 + (spare - held) // (size * job.graph_bytes), count)
+        held += (kept - 1) * size * job.graph_bytes
+        host_bytes += (count - kept) * job.batch * f.states
+        results = job.batch * size * f.attention_layers * f.attended
+        if results and not f.window:
+            # They only save time, so they take at most half of what the host has left.
+            worthwhile = count - kept - ceil_div(PARKED_RESULT_KEYS, size)
+            parked = max(min(worthwhile, (host_room - host_bytes) // 2 // results), 0)
+            host_bytes += parked * results
     if host_bytes > host_room:
         raise MemoryError(
             f"{job.mode.value.capitalize()} of {job.batch} x {job.length:,} tokens keeps {host_bytes / GIB:.1f} GiB "
             f"on the host, where {host_room / GIB:.1f} GiB are free. Shorten the input, or raise device_memory."
         )
-    if training:
-        graph = job.batch * size * (f.layers * f.hidden + f.attention_layers * f.attended)
-        kept = min(1 + (spare - held) // graph, count)
-        held += (kept - 1) * graph
-        results = job.batch * size * f.attention_layers * f.attended
-        worthwhile = 0 if f.window or not results else count - kept - ceil_div(PARKED_RESULT_KEYS, size)
-        # They only save time, so they take at most half of what the host has left.
-        parked = max(min(worthwhile, (host_room - host_bytes) // 2 // max(results, 1)), 0)
-        host_bytes += parked * results
-    device_bytes = working(size) + held + job.result_bytes + job.gradient_bytes
+    device_bytes = job.working_bytes(min(size, job.length), loss_tokens) + held + fixed
     return StreamPlan(job, size, loss_tokens, resident, kept, parked, device_bytes, host_bytes)
 
 
-def _segment_tokens(job: Job, usable: int, working: Callable[[int], int]) -> int:
+def _segment_tokens(job: Job, usable: int, loss_tokens: int) -> int:
     """A power of two, so that few shapes occur. It leaves a third of the memory to the keys, if it can."""
+
+    def worthwhile(size: int) -> bool:
+        tokens = size * job.batch
+        fast = tokens <= LONGEST_SEGMENT if job.mode is Mode.TRAIN else tokens * job.footprint.running <= FORWARD_BYTES
+        return fast and job.working_bytes(size, loss_tokens) <= usable * 2 // 3
+
     size = MIN_SEGMENT
-    while working(2 * size) <= usable * 2 // 3:
-        tokens = 2 * size * job.batch
-        if tokens > LONGEST_SEGMENT if job.mode is Mode.TRAIN else tokens * job.footprint.running > FORWARD_BYTES:
-            break
+    while worthwhile(2 * size):
         size *= 2
+    while size > FORCED_SEGMENT and job.working_bytes(size, loss_tokens) > usable:
+        size //= 2
     return size
+
+
+def _place_cache(job: Job, size: int, spare: int) -> tuple[int, int, int]:
+    """How many tokens may stay on the device, and how many of the call's go there and to the host."""
+    resident = job.past - job.past_on_host
+    if not job.past_on_host:
+        # Growing copies one layer's keys, or its values.
+        resident = (spare + job.past * job.stored_bytes) // (job.stored_bytes + job.batch * job.footprint.kv // 2)
+    resident *= resident >= size
+    near = max(min(job.past + job.length, resident) - job.past, 0)
+    return resident, near, job.length - near
+
+
+def _place_blocks(job: Job, size: int, spare: int) -> tuple[int, int, int]:
+    """The same without a cache, where nothing comes after the last segment."""
+    stored = (ceil_div(job.length, size) - 1) * size
+    resident = min(spare // max(job.stored_bytes * size, 1) * size, stored)
+    return resident, resident, stored - resident

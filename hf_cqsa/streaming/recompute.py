@@ -1,6 +1,7 @@
 """The conditions under which a segment runs, so that running it again gives the same numbers."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
 from hf_cqsa.modules import adapters_left_to_autocast
+
+# What a user may switch between a forward and its backward pass: the mode, and PEFT's adapters.
+SETTINGS = ("training", "_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 
 
 @contextlib.contextmanager
@@ -42,6 +46,16 @@ def checkpointed(layers: nn.ModuleList) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_checkpointing(backbone: nn.Module) -> Iterator[None]:
+    """In Transformers 5.17 a checkpointed layer drops its cache even when there are no gradients."""
+    with contextlib.ExitStack() as stack:
+        for module in backbone.modules() if backbone.training else ():
+            if getattr(module, "gradient_checkpointing", False):
+                stack.enter_context(overridden(module, gradient_checkpointing=False))
+        yield
+
+
 class RandomState:
     def __init__(self, like: Tensor) -> None:
         self.kind, self.cpu, (self.devices, self.states) = (
@@ -60,16 +74,29 @@ class RandomState:
 
 
 class StandIns(nn.Module):
-    """Runs a function with aliases in place of a model's trained parameters, whose own hooks thus stay silent."""
+    """Runs functions on a model as it is set now. Aliases replace its trained parameters, whose hooks stay silent."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
         self.trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
         self.aliases = {name: weight.detach().requires_grad_() for name, weight in self.trained.items()}
+        self.settings = [(module, _settings(module)) for module in model.modules()]
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return function()
 
     def run(self, function: Callable[[], Any]) -> Any:
-        return torch.func.functional_call(self, self.aliases, (function,))
+        with contextlib.ExitStack() as stack:
+            for module, then in self.settings:
+                if (now := _settings(module)) != then:
+                    if now.get("merged_adapters") != then.get("merged_adapters"):
+                        raise RuntimeError(
+                            "Adapters were merged or unmerged before the backward pass of a streamed call."
+                        )
+                    stack.enter_context(overridden(module, **then))
+            return torch.func.functional_call(self, self.aliases, (function,))
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {name: copy.copy(value) for name, value in vars(module).items() if name in SETTINGS}

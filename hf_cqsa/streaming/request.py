@@ -1,5 +1,6 @@
 """A backbone's call, as streaming reads it: its size, and what stands in the way of cutting it."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,8 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from hf_cqsa.compat import CACHE_NAMES, records_past
-from hf_cqsa.modules import has_activated_lora
+from hf_cqsa.modules import has_activated_lora, has_users_hooks
+from hf_cqsa.streaming.cache import tokens_on_host
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.head import Head
 from hf_cqsa.streaming.planner import Job, Mode
@@ -50,20 +52,37 @@ class Request(NamedTuple):
         (batch, length), kind = tokens.shape[:2], tokens.device.type
         weight_size = self.backbone.dtype.itemsize
         size = torch.get_autocast_dtype(kind).itemsize if torch.is_autocast_enabled(kind) else weight_size
-        trained = (
-            [weight for weight in self.model.parameters() if weight.requires_grad] if torch.is_grad_enabled() else []
-        )
-        trains = bool(trained) or (tokens.requires_grad and torch.is_grad_enabled())
-        loss = head is not None and head.labels is not None and cache is None
-        caches = cache is not None or (self.option("use_cache") and not loss)
-        mode = Mode.TRAIN if trains else Mode.CACHE if caches else Mode.SCORE
-        hidden_tokens = min(head.keep or length, length) if head is not None and mode is Mode.CACHE else length
-        logits = 0 if head is None else head.n_logits * config.vocab_size * size
-        results = 0 if loss else batch * (hidden_tokens * config.hidden_size * weight_size + logits) * (1 + trains)
-        gradients = sum(weight.numel() * (4 + weight.itemsize) for weight in trained)
-        gradients += tokens.nbytes * (trains and tokens.requires_grad)
+        footprint, gradients = Footprint.of(config, weight_size, size), self._gradient_bytes()
+        wants_cache = cache is not None or (self.kwargs.get("use_cache") and not gradients)
+        loss = head is not None and head.labels is not None and not wants_cache
+        mode = Mode.CACHE if wants_cache or (self.option("use_cache") and not loss) else Mode.SCORE
+        mode = Mode.TRAIN if gradients else mode
+        results = batch * length * footprint.routing if self.option("output_router_logits") else 0
+        results += 0 if loss else self.output_bytes(mode, size) * (1 + bool(gradients))
+        # Autocast's copy of the head, and its gradient from one chunk of the loss.
+        head_weight = None if head is None else head.model.get_output_embeddings().weight
+        copies = 0 if head_weight is None else (size < weight_size) + (head_weight.requires_grad and bool(gradients))
+        fixed = gradients + copies * config.vocab_size * config.hidden_size * size
         past = int(cache.get_seq_length()) if cache is not None and mode is Mode.CACHE else 0
-        return Job(Footprint.of(config, weight_size, size), mode, batch, length, past, loss, results, gradients)
+        return Job(footprint, mode, batch, length, past, loss, results, fixed, tokens_on_host(cache))
+
+    def output_bytes(self, mode: Mode, size: int) -> int:
+        """Of the hidden states that the backbone returns, and of logits of this element size."""
+        head, config, (batch, length) = self.head, self.backbone.config, self.tokens.shape[:2]
+        kept = min(head.keep or length, length) if head is not None and mode is Mode.CACHE else length
+        logits = 0 if head is None else head.n_logits * config.vocab_size * size
+        return batch * (kept * config.hidden_size * self.backbone.dtype.itemsize + logits)
+
+    def _gradient_bytes(self) -> int:
+        """An fp32 sum and one segment's part, for everything that is trained; 0 if nothing is."""
+        if not torch.is_grad_enabled():
+            return 0
+        cached = [] if self.cache is None else [getattr(layer, "keys", None) for layer in self.cache.layers]
+        tensors = (each for each in (*self.model.parameters(), self.tokens, *cached) if each is not None)
+        return sum(each.numel() * (4 + each.itemsize) for each in tensors if each.requires_grad)
+
+    def is_watched(self) -> bool:
+        return any(map(has_users_hooks, itertools.islice(self.backbone.modules(), 1, None)))
 
     def obstacle(self, mode: Mode) -> str | None:
         """Why the call cannot go in segments, with the remedy."""
@@ -77,6 +96,10 @@ class Request(NamedTuple):
             return "a cache cannot be combined with gradients or with assisted decoding here. Leave one of them out"
         if has_activated_lora(self.backbone):
             return "activated LoRA needs whole rows"
+        if self.kwargs.get("is_causal") is False:
+            return "it attends in both directions"
+        if mode is Mode.TRAIN and self.is_watched():
+            return "hooks on the model's modules would see segments, and their own tensors get no gradient. Remove them"
         return None if mode is Mode.CACHE else self.obstacle_to_blocks()
 
     def obstacle_to_blocks(self) -> str | None:

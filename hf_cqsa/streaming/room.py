@@ -1,10 +1,14 @@
 """How much memory a call may take."""
 
+from pathlib import Path
+
 import psutil
 import torch
 from torch import nn
 
 from hf_cqsa.streaming.host import reusable_bytes
+
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def device_room(model: nn.Module, device: torch.device, cap: int | None) -> int:
@@ -19,4 +23,8 @@ def device_room(model: nn.Module, device: torch.device, cap: int | None) -> int:
 
 
 def host_room() -> int:
-    return psutil.virtual_memory().available + reusable_bytes()
+    free = psutil.virtual_memory().available
+    # A container is killed at its own limit, which psutil does not see.
+    if CONTAINER_LIMIT.exists() and (limit := CONTAINER_LIMIT.read_text().strip()).isdigit():
+        free = min(free, int(limit) - psutil.Process().memory_info().rss)
+    return free + reusable_bytes()

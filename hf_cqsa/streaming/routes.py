@@ -5,17 +5,18 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from hf_cqsa.compat import CACHE
-from hf_cqsa.modules import has_users_hooks
 from hf_cqsa.streaming import room
 from hf_cqsa.streaming.cache import growing_layers
 from hf_cqsa.streaming.head import chunked_loss
 from hf_cqsa.streaming.planner import GIB, Job, Mode, StreamPlan, plan_stream
 from hf_cqsa.streaming.prefill import prefill
+from hf_cqsa.streaming.recompute import without_checkpointing
 from hf_cqsa.streaming.request import Request
 from hf_cqsa.streaming.segment import Segment
 from hf_cqsa.streaming.sweep import sweep
@@ -24,6 +25,8 @@ from hf_cqsa.streaming.whole import Whole, describe_stock
 logger = logging.getLogger("hf_cqsa")
 # Unless streaming was asked for, a call that needs less is not worth a look at the free memory.
 SURELY_FITS = 2**28
+# And one that cannot be planned is still tried whole, unless its estimate is this many times the room.
+ESTIMATE_ERROR = 2
 
 
 class Settings(NamedTuple):
@@ -32,7 +35,7 @@ class Settings(NamedTuple):
 
 
 def settings_of(backbone: PreTrainedModel) -> Settings | None:
-    """What `enable_streaming` has set. A hybrid streams without it too, but never refuses to run a call whole."""
+    """What `enable_streaming` has set. A hybrid streams without it too, and then tries whole what it cannot stream."""
     return getattr(backbone, "cqsa_streaming", None)
 
 
@@ -46,8 +49,7 @@ def stream(request: Request, forward: Callable[..., Any]) -> MoeModelOutputWithP
     cap, segment_tokens = asked or Settings()
     free = room.device_room(request.model, tokens.device, cap)
     fits = whole_bytes <= free and job.length <= (segment_tokens or job.length)
-    # A prompt that fits is cut too, since that costs nothing and saves memory; but hooks would see its segments.
-    if fits and (job.mode is not Mode.CACHE or _is_watched(backbone)):
+    if fits and not _cuts_unnoticed(request, job):
         return None
     if _is_blocked(request.obstacle(job.mode), refuse=asked is not None and not fits):
         return None
@@ -59,18 +61,26 @@ def stream(request: Request, forward: Callable[..., Any]) -> MoeModelOutputWithP
         job = job._replace(mode=Mode.SCORE)
         if fits or _is_blocked(request.obstacle(job.mode), refuse=asked is not None):
             return None
+    # An evaluation keeps its logits if there is ample room for them, also in fp32.
+    logits = request.output_bytes(job.mode, 6)
+    keeps_logits = job.loss and job.mode is Mode.SCORE and logits <= free // 2
     try:
-        plan = _plan(request, job, free, segment_tokens)
+        plan = _plan(request, job._replace(result_bytes=job.result_bytes + keeps_logits * logits), free, segment_tokens)
     except MemoryError:
-        if fits:
+        if fits or (asked is None and whole_bytes <= ESTIMATE_ERROR * free):
             return None
         raise
-    run = _without_cache if whole.cache is None else _through_cache
-    return run(request, functools.partial(forward, return_dict=True, **keywords), whole, plan)
+    forward = functools.partial(forward, return_dict=True, **keywords)
+    if whole.cache is None:
+        return _without_cache(request, forward, whole, plan, keeps_logits)
+    return _through_cache(request, forward, whole, plan, capped=cap is not None)
 
 
-def _is_watched(backbone: PreTrainedModel) -> bool:
-    return any(map(has_users_hooks, backbone.layers.modules())) or has_users_hooks(backbone.norm)
+def _cuts_unnoticed(request: Request, job: Job) -> bool:
+    """A prompt that fits is cut too, which costs nothing and saves memory, unless hooks or autograd would see it."""
+    if job.mode is not Mode.CACHE or torch.is_grad_enabled():
+        return False
+    return job.length == 1 or not request.is_watched()
 
 
 def _is_blocked(obstacle: str | None, refuse: bool) -> bool:
@@ -92,21 +102,31 @@ def _plan(request: Request, job: Job, free: int, segment_tokens: int | None) -> 
 
 
 def _through_cache(
-    request: Request, forward: Callable[..., Any], whole: Whole, plan: StreamPlan
+    request: Request, forward: Callable[..., Any], whole: Whole, plan: StreamPlan, capped: bool
 ) -> MoeModelOutputWithPast:
-    if request.obstacle_to_blocks() is None:
-        for layer in growing_layers(whole.cache):
-            layer.resident_tokens, layer.block_tokens = plan.resident_tokens, plan.segment_tokens
+    backbone, cache, obstacle = request.backbone, whole.cache, request.obstacle_to_blocks()
+    assert cache is not None
+    if cache.layer_class_to_replicate is not None:
+        cache.layers += [cache.layer_class_to_replicate() for _ in backbone.layers[len(cache.layers) :]]
+    layers = growing_layers(cache)
+    if not (layers or cache.offloading):
+        obstacle = "only a DynamicCache can go on in host memory"
+    _is_blocked(obstacle, refuse=capped and plan.host_bytes > 0)
+    for layer in layers:
+        layer.block_tokens = plan.segment_tokens
+        layer.resident_tokens = layer.resident_tokens if obstacle else plan.resident_tokens
     keep = 0 if request.head is None else request.head.keep
-    hidden_states = prefill(forward, request.tokens_keyword, request.tokens, whole, plan, keep)
+    with without_checkpointing(backbone):
+        hidden_states = prefill(forward, request.tokens_keyword, request.tokens, whole, plan, keep)
     return MoeModelOutputWithPast(last_hidden_state=hidden_states, **{CACHE: whole.cache})
 
 
 def _without_cache(
-    request: Request, forward: Callable[..., Any], whole: Whole, plan: StreamPlan
+    request: Request, forward: Callable[..., Any], whole: Whole, plan: StreamPlan, keeps_logits: bool
 ) -> MoeModelOutputWithPast:
     backbone, head, name = request.backbone, request.head if plan.job.loss else None, request.tokens_keyword
     loss_of = None if head is None else chunked_loss(head, plan.loss_tokens, request.kwargs)
+    returns_hidden = head is None or keeps_logits
 
     def run(segment: Segment, tokens: Tensor) -> list[Tensor]:
         span = segment.tokens
@@ -117,12 +137,13 @@ def _without_cache(
         }
         output = forward(**inputs, use_cache=False, cqsa_segment=segment, **whole.keywords(span, False))
         routing = [each.unflatten(0, tokens.shape[:2]) for each in getattr(output, "router_logits", None) or ()]
-        return [output.last_hidden_state if loss_of is None else loss_of(output.last_hidden_state, span), *routing]
+        losses = [] if loss_of is None else [loss_of(output.last_hidden_state, span)]
+        return [*losses, *[output.last_hidden_state] * returns_hidden, *routing]
 
-    result, *routing = sweep(backbone if head is None else head.model, backbone.layers, run, request.tokens, plan)
+    results = sweep(backbone if head is None else head.model, backbone.layers, run, request.tokens, plan)
     if head is not None:
-        head.deliver(result)
-        result = result.new_zeros(plan.job.batch, 1, backbone.config.hidden_size, dtype=backbone.dtype)
-    return MoeModelOutputWithPast(
-        last_hidden_state=result, router_logits=tuple(x.flatten(0, 1) for x in routing) or None
-    )
+        head.deliver(results.pop(0), keeps_logits)
+    size = (plan.job.batch, 1, backbone.config.hidden_size)
+    hidden_states = results.pop(0) if returns_hidden else request.tokens.new_zeros(size, dtype=backbone.dtype)
+    routing = tuple(each.flatten(0, 1) for each in results)
+    return MoeModelOutputWithPast(last_hidden_state=hidden_states, router_logits=routing or None)

@@ -45,10 +45,8 @@ class Sweep:
         states: States = {}
         totals: list[Tensor] = []
         for index, tokens in enumerate(with_progress(segments, "forward")):
-            segment, remaining = (
-                Segment(self.store, index, tokens, tokens.stop > plan.resident_tokens),
-                len(segments) - index,
-            )
+            segment = Segment(self.store, index, tokens, on_host=tokens.stop > plan.resident_tokens)
+            remaining = len(segments) - index
             kept = remaining <= plan.kept_segments
             if plan.job.mode is Mode.TRAIN and not kept:
                 parked = dict(zip(states, host.park(list(states.values())), strict=True))
@@ -101,10 +99,7 @@ class Sweep:
         segment.entering, segment.leaving, segment.has_graph = entering, leaving, with_graph
         try:
             with torch.set_grad_enabled(with_graph), torch.autocast(*self.autocast), checkpointed(self.layers):
-                if with_graph:
-                    results = self.stand_ins.run(lambda: self.function(segment, tokens))
-                else:
-                    results = self.function(segment, tokens)
+                results = self.function(segment, tokens)
         finally:
             # The graph holds the segment, which must not hold the graph in turn.
             segment.leaving, segment.entering = None, entering if with_graph else {}
@@ -117,14 +112,14 @@ class _Node(torch.autograd.Function):
         # Saved only so that autograd notices a change to any of them.
         ctx.save_for_backward(tokens, *parameters)
         ctx.sweep = sweep
-        return tuple(sweep.forward())
+        return tuple(sweep.stand_ins.run(sweep.forward))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018
         try:
-            return None, *ctx.sweep.backward(gradients)
+            return None, *ctx.sweep.stand_ins.run(lambda: ctx.sweep.backward(gradients))
         finally:
             ctx.sweep.waiting.clear()
             ctx.sweep.store = None

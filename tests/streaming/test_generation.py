@@ -58,6 +58,29 @@ def test_a_spilled_cache_can_be_copied_cropped_continued_and_reset(device, monke
 
 
 @torch.no_grad()
+def test_a_checkpointed_model_in_training_mode_keeps_its_cache():
+    models, ids = pair(build("llama").train()), token_ids("cpu", 1, 40)
+    models[0].gradient_checkpointing_enable()
+    assert_same(*(model(ids, logits_to_keep=10).logits for model in models))
+
+
+@torch.no_grad()
+def test_a_cache_made_without_a_config_spills_and_later_turns_know_it(stream_plans):
+    model, cache = hf_cqsa.enable_streaming(build("llama"), device_memory="2MiB"), DynamicCache()
+    for length in (4000, 600):
+        model(token_ids("cpu", 1, length), logits_to_keep=1, **{CACHE: cache})
+    first, second = stream_plans()
+    assert blocks_on_host(cache) and second.host_bytes == 600 * second.job.stored_bytes
+    assert second.resident_tokens <= first.resident_tokens + first.segment_tokens
+
+
+@pytest.mark.parametrize(("family", "count"), [("llama", 1), ("mistral", 0)])
+def test_decoding_plans_once_and_only_for_a_cache_that_grows(family, count, stream_plans):
+    pair(build(family))[0].generate(token_ids("cpu", 1, 5), max_new_tokens=9)
+    assert len(stream_plans()) == count
+
+
+@torch.no_grad()
 def test_a_spilled_cache_is_refused_by_other_attention(monkeypatch):
     force(monkeypatch, resident_tokens=8)
     model, ids = pair(build("window"))[0], token_ids("cpu", 1, 40)
@@ -71,7 +94,8 @@ def test_a_spilled_cache_is_refused_by_other_attention(monkeypatch):
 def test_hooks_see_a_prompt_that_fits_whole(monkeypatch):
     monkeypatch.setattr(hf_cqsa.streaming.planner, "FORWARD_BYTES", 0)
     model, ids, lengths = hf_cqsa.enable_streaming(build("hybrid")), token_ids("cpu", 1, 600), []
-    model.model.embed_tokens.register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
+    embed = model.model.embed_tokens.forward
+    model.model.embed_tokens.forward = lambda ids: lengths.append(ids.shape[1]) or embed(ids)
     model(ids, logits_to_keep=1)
     model.model.layers[-1].register_forward_hook(lambda *_: None)
     model(ids, logits_to_keep=1)

@@ -1,5 +1,6 @@
 """The loss and every gradient of a streamed call are those of the whole one."""
 
+import copy
 import gc
 import random
 import weakref
@@ -10,8 +11,10 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification
 
 import hf_cqsa
+from hf_cqsa.attention.transfer import copy_streams
 from hf_cqsa.streaming import sweep
 from hf_cqsa.streaming.api import STOCK_FAMILIES
+from hf_cqsa.streaming.host import Host
 from streaming_cases import HYBRIDS, assert_same_step, build, force, loss_and_gradients, pair, tight
 from tiny import assert_same, hybrid_config, randomised, token_ids, train, word_tokenizer
 
@@ -126,9 +129,41 @@ def test_autocast_is_as_accurate_as_without_streaming(family, device):
     assert 0 < (gradient(streamed, True) - exact).norm() < 1.5 * (gradient(whole, True) - exact).norm()
 
 
-def test_dynamic_rope_in_a_hybrid():
+def test_two_calls_before_one_backward_pass_with_dynamic_rope():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
-    assert_same_step(pair(build("window", rope_parameters=rope, max_position_embeddings=10)), **labelled("cpu"))
+    calls, gradients = [labelled("cpu", length=length) for length in (30, 70)], []
+    for model in pair(build("window", rope_parameters=rope, max_position_embeddings=10)):
+        gradients.append(torch.autograd.grad(sum(model(**inputs).loss for inputs in calls), list(model.parameters())))
+    assert_same(*gradients)
+
+
+@pytest.mark.parametrize("family", ["llama", "window"])
+def test_adapters_and_modes_may_change_before_the_backward_pass(family):
+    tuned, inputs, gradients = get_peft_model(build(family), LoraConfig(**LORA), "first"), labelled("cpu"), []
+    tuned.add_adapter("second", LoraConfig(**LORA))
+    for model in pair(tuned.train()):
+        loss = model(**inputs).loss
+        model.set_adapter("second")
+        adapters = [weight.requires_grad_() for name, weight in model.named_parameters() if "lora_" in name]
+        loss = loss + model(**inputs).loss
+        model.eval()
+        gradients.append(torch.autograd.grad(loss, adapters))
+    assert_same(*gradients)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("delayed", ["uploads", "downloads", "compute"])
+def test_no_stream_runs_ahead(delayed, monkeypatch):
+    def late(self, targets, sources, stream):
+        streams = dict(zip(("uploads", "downloads"), copy_streams(self.device), strict=True))
+        with torch.cuda.stream(streams.get(delayed)):
+            torch.cuda._sleep(3_000_000)
+        return prompt(self, targets, sources, stream)
+
+    prompt, models, inputs = Host._copy, pair(build("window", "cuda")), labelled("cuda")
+    monkeypatch.setattr(Host, "_copy", late)
+    assert_same_step(models, **inputs)
+    assert torch.equal(*(model.generate(inputs["input_ids"], max_new_tokens=12) for model in models))
 
 
 @pytest.mark.parametrize("family", ["llama", "experts"])
@@ -141,7 +176,7 @@ def test_logits_and_scores_without_labels(family, device):
         *(torch.autograd.grad(x, list(m.parameters()), weights) for x, m in zip(logits, (streamed, whole), strict=True))
     )
     with torch.no_grad():
-        assert_same(streamed(**inputs, return_dict=False)[0], whole(**inputs).loss)
+        assert_same(*(model(**inputs, return_dict=False)[:2] for model in (streamed, whole)))
 
 
 def test_a_classifier():
@@ -165,11 +200,16 @@ def test_sft_trainer_with_packing(family, tmp_path, stream_plans):
     data = datasets.Dataset.from_dict({"input_ids": [token_ids("cpu", n).tolist() for n in (20, 3, 31, 9)]})
     options = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "bf16": False, "use_cpu": True, "packing": True}
     models = pair(build(family))
+    models = (*models, copy.deepcopy(models[1]))
     for model in models:
         arguments = trl.SFTConfig(tmp_path, report_to=[], save_strategy="no", max_length=64, **options)
-        trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=word_tokenizer()).train()
-    assert_same(*(model.state_dict() for model in models))
-    assert len(stream_plans()) == 1
+        trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=word_tokenizer())
+        if model is models[2]:
+            hf_cqsa.enable_streaming(trainer.model, segment_tokens=8)
+        trainer.train()
+    before, whole, after = (model.state_dict() for model in models)
+    assert_same([before, after], [whole, whole])
+    assert len(stream_plans()) == 2
 
 
 def test_each_hook_of_a_parameter_fires_once():
@@ -183,14 +223,17 @@ def test_each_hook_of_a_parameter_fires_once():
 
 @pytest.mark.parametrize("after_calls", [2, 7, 12])
 def test_an_interrupted_step_leaves_the_model_usable(after_calls, device):
-    def interrupt(*_):
+    def interrupting(x):
         calls.append(1)
         if len(calls) == after_calls:
             raise KeyboardInterrupt
+        return type(mlp).forward(mlp, x)
 
     (streamed, whole), inputs, calls = pair(build("window", device)), labelled(device), []
     weights = list(streamed.parameters())
-    with streamed.model.layers[1].mlp.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+    mlp = streamed.model.layers[1].mlp
+    mlp.forward = interrupting
+    with pytest.raises(KeyboardInterrupt):
         streamed(**inputs).loss.backward()
     assert all(now is before and now.grad is None for now, before in zip(streamed.parameters(), weights, strict=True))
     assert_same_step((streamed, whole), **inputs)

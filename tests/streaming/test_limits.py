@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, LlamaConfig
 from typer.testing import CliRunner
@@ -38,6 +38,28 @@ def test_a_hybrid_streams_by_itself_only_when_a_call_would_not_fit(monkeypatch, 
     assert len(model(ids, output_hidden_states=True).hidden_states) == 5, "what cannot be streamed is tried whole"
 
 
+def test_a_call_that_fits_keeps_its_graph(monkeypatch):
+    model, ids = hf_cqsa.enable_streaming(build("llama")), token_ids("cpu", 1, 300)
+    tuned = get_peft_model(model, PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    assert tuned(ids, labels=ids).loss.requires_grad
+    monkeypatch.setattr(routes, "SURELY_FITS", 0)
+    frozen = build("hybrid").requires_grad_(False)
+    frozen.enable_input_require_grads()
+    assert frozen(ids).logits.requires_grad
+
+
+def test_a_replica_runs_whole():
+    model, ids = build("hybrid"), token_ids("cpu", 1, 300)
+    replica = model._replicate_for_data_parallel()
+    replica.model = model.model._replicate_for_data_parallel()
+    assert_same(replica(ids).logits, model(ids).logits)
+
+
+def test_many_short_rows_keep_to_the_cap():
+    model, ids = hf_cqsa.enable_streaming(build("llama", vocab_size=8000), "64MiB"), token_ids("cpu", 16, 256)
+    assert peak_bytes(lambda: model(ids, labels=ids).loss.backward(), ids.device)[0] < 2**26
+
+
 def test_the_loss_holds_few_logits(device):
     model, ids = build("llama", device, vocab_size=20_000), token_ids(device, 1, 1500)
     model(ids[:, :9], labels=ids[:, :9]).loss.backward()
@@ -62,7 +84,8 @@ def test_device_memory_does_not_grow_with_length(family, stream_plans):
     hf_cqsa.enable_streaming(model, device_memory=torch.cuda.memory_allocated() + GIB)
     for length in (2**15, 2**17 + 77):
         ids = token_ids("cuda", 1, length)
-        assert peak_bytes(lambda ids=ids: model(ids, labels=ids).loss.backward(), ids.device)[0] < GIB
+        peak = peak_bytes(lambda ids=ids: model(ids, labels=ids).loss.backward(), ids.device)[0]
+        assert stream_plans()[-1].device_bytes / 2 < peak < GIB
         assert peak_bytes(lambda ids=ids: model.generate(ids, max_new_tokens=4), ids.device)[0] < GIB
     assert all(plan.host_bytes for plan in stream_plans()[2:])
     gc.collect()
@@ -81,11 +104,11 @@ def test_a_plan_stays_within_its_room(seed):
 
 def test_too_little_memory_is_refused_before_starting(monkeypatch):
     model, ids = build("llama"), token_ids("cpu", 1, 20_000)
-    model.model.embed_tokens.register_forward_hook(lambda *_: pytest.fail("it started"))
+    model.model.embed_tokens.forward = lambda *_: pytest.fail("it started")
     with pytest.raises(ValueError, match="includes the weights"):
         hf_cqsa.enable_streaming(model, device_memory="1KiB")
     with pytest.raises(MemoryError, match="Raise device_memory"):
-        hf_cqsa.enable_streaming(model, device_memory="1MiB")(ids, labels=ids)
+        hf_cqsa.enable_streaming(model, device_memory=4 * model.num_parameters() + 9999)(ids, labels=ids)
     monkeypatch.setattr(room, "host_room", lambda: 2**20)
     with pytest.raises(MemoryError, match=r"keeps [\d.]+ GiB on the host, where [\d.]+ GiB are free"):
         hf_cqsa.enable_streaming(model, device_memory="8MiB")(ids, labels=ids)
@@ -117,6 +140,8 @@ def test_a_call_that_would_not_be_exact_is_refused():
     tuned = get_peft_model(copy.deepcopy(model), LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[1, 2]))
     with pytest.raises(ValueError, match="activated LoRA"):
         tuned(ids)
+    with model.model.layers[0].register_forward_hook(lambda *_: None), pytest.raises(ValueError, match="hooks"):
+        model(ids)
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="cqsa"):
         model(ids)
