@@ -19,9 +19,7 @@ class Ring(NamedTuple):
     renewed: Tensor  # [batch, slots, 1]: whether the piece brings a token for the slot
     sources: Tensor  # [batch, slots, 1]: which one
     recent: Tensor | None  # [batch, window - 1, 1]: the slots of the tokens before the piece, oldest first
-    late_sinks: (
-        Tensor | None
-    )  # [batch, sinks, 1]: where in the piece its first document's sinks lie; negative if stored
+    late_sinks: Tensor | None  # [batch, sinks, 1]: the places of the first document's sinks; negative if stored
 
 
 def make_ring(places: Tensor, shift: Tensor, n_real: Tensor, has_past: bool, window: int, sinks: int) -> Ring:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
+
+from hf_cqsa.streaming.recompute import recomputed
 
 IGNORED = -100
 
@@ -40,7 +41,7 @@ def chunked_loss(head: Head, chunk_tokens: int, kwargs: dict[str, Any]) -> Calla
 
     def of_segment(hidden_states: Tensor, tokens: range) -> Tensor:
         chunks = (x.split(chunk_tokens, 1) for x in (hidden_states, targets[:, tokens.start : tokens.stop]))
-        losses = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in zip(*chunks, strict=True)]
+        losses = [recomputed(of_chunk, *chunk) for chunk in zip(*chunks, strict=True)]
         return torch.stack(losses).sum()
 
     return of_segment

@@ -29,6 +29,26 @@ def overridden(owner: object, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
+def recomputed(function: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Non-reentrant `checkpoint`. In PyTorch 2.11, an exception that passes through it leaves its hooks in force."""
+    failures: list[BaseException] = []
+    first_run = True
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if not first_run:
+                raise
+            failures.append(error)
+
+    result = checkpoint(guarded, *args, use_reentrant=False, **kwargs)
+    first_run = False
+    if failures:
+        raise failures.pop()
+    return result
+
+
 @contextlib.contextmanager
 def checkpointed(layers: nn.ModuleList) -> Iterator[None]:
     """Transformers' own checkpointing would do nothing in eval mode, and may be of the reentrant kind."""
@@ -41,7 +61,7 @@ def checkpointed(layers: nn.ModuleList) -> Iterator[None]:
         for layer in layers:
             forward = partial(run, layer, layer.forward)
             if torch.is_grad_enabled():
-                forward = partial(checkpoint, forward, use_reentrant=False)
+                forward = partial(recomputed, forward)
             stack.enter_context(overridden(layer, forward=forward, gradient_checkpointing=False))
         yield
 

@@ -61,8 +61,8 @@ def stream(request: Request, forward: Callable[..., Any]) -> MoeModelOutputWithP
         job = job._replace(mode=Mode.SCORE)
         if fits or _is_blocked(request.obstacle(job.mode), refuse=asked is not None):
             return None
-    # An evaluation keeps its logits if there is ample room for them, also in fp32.
-    logits = request.output_bytes(job.mode, 6)
+    # An evaluation keeps its logits if there is ample room for them and for their copy in fp32.
+    logits = request.output_bytes(job.mode, size=2 + 4)
     keeps_logits = job.loss and job.mode is Mode.SCORE and logits <= free // 2
     try:
         plan = _plan(request, job._replace(result_bytes=job.result_bytes + keeps_logits * logits), free, segment_tokens)

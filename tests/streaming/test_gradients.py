@@ -221,7 +221,7 @@ def test_each_hook_of_a_parameter_fires_once():
     assert calls.count("gradient") == calls.count("accumulated") == len(list(model.parameters()))
 
 
-@pytest.mark.parametrize("after_calls", [2, 7, 12])
+@pytest.mark.parametrize("after_calls", [2, 5, 6, 7, 12])
 def test_an_interrupted_step_leaves_the_model_usable(after_calls, device):
     def interrupting(x):
         calls.append(1)
@@ -233,8 +233,10 @@ def test_an_interrupted_step_leaves_the_model_usable(after_calls, device):
     weights = list(streamed.parameters())
     mlp = streamed.model.layers[1].mlp
     mlp.forward = interrupting
-    with pytest.raises(KeyboardInterrupt):
+    # The traceback stays alive, as it does in a notebook.
+    with pytest.raises(KeyboardInterrupt) as _interruption:
         streamed(**inputs).loss.backward()
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
     assert all(now is before and now.grad is None for now, before in zip(streamed.parameters(), weights, strict=True))
     assert_same_step((streamed, whole), **inputs)
 
