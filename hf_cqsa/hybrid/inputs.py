@@ -104,18 +104,14 @@ def describe_whole(
     if call.cache is not None:
         return Whole(call.cache, call.mask, call.position_ids, lambda span, unread: shared | {"unread": unread})
     like = torch.empty(*tokens.shape[:2], 0, dtype=dtype, device=tokens.device)
-    counts = (
-        torch.ones(like.shape[:2], device=like.device, dtype=torch.long) if call.real is None else call.real
-    ).cumsum(1)
+    real = like.new_ones(like.shape[:2], dtype=torch.bool) if call.real is None else call.real
+    counts = real.cumsum(1)
     if call.documents is not None:
         counts = counts - pad(counts, (1, 0)).gather(1, document_bounds(call.documents)[0].long())
 
     def keywords(span: range, unread: bool) -> dict[str, Any]:
-        seen, window = (
-            counts[:, span.start - 1, None] if span.start else None,
-            (config.local_window, config.local_sinks),
-        )
-        piece = make_piece(slice(span.start, span.stop), like, call.real, call.documents, seen, *window)
+        seen = counts[:, span.start - 1, None] if span.start else None
+        piece = _piece(config, like, call, slice(span.start, span.stop), seen)
         return shared | {"pieces": [piece._replace(start=0, stop=len(span))]}
 
     return Whole(None, attention_mask(config, like, call), call.position_ids, keywords)
@@ -137,9 +133,12 @@ def pieces(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> list[Piece]:
     made: list[Piece] = []
     for start, stop in zip([0, *stops], stops, strict=False):
         seen = made[-1].running_total[:, -1:] if made else call.seen  # type: ignore[index]
-        window = config.local_window, config.local_sinks
-        made.append(make_piece(slice(start, stop), embeds, call.real, call.documents, seen, *window))
+        made.append(_piece(config, embeds, call, slice(start, stop), seen))
     return made
+
+
+def _piece(config: CQSAHybridConfig, like: Tensor, call: Call, tokens: slice, seen: Tensor | None) -> Piece:
+    return make_piece(tokens, like, call.real, call.documents, seen, config.local_window, config.local_sinks)
 
 
 def _first_recurrent(config: CQSAHybridConfig) -> int | None:
@@ -199,11 +198,7 @@ def _positions(
     if isinstance(mask, Tensor) and mask.dim() == 2:
         counts = mask.bool().cumsum(1)[:, _columns(tokens, mask, cache)]
         return (counts - 1).clamp(min=0).to(tokens.device)
-    past = (
-        seen
-        if seen is not None
-        else 0
-        if cache is None or _first_recurrent(config) is not None
-        else cache.get_seq_length()
-    )
+    past = 0 if seen is None else seen
+    if cache is not None and _first_recurrent(config) is None:
+        past = cache.get_seq_length()
     return torch.arange(tokens.shape[1], device=tokens.device)[None] + past

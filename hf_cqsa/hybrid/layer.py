@@ -42,10 +42,8 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
         if config.layer_types[layer_idx] == ATTENTION:
             self.self_attn, self.mamba = FullAttention(config, layer_idx), None
         else:
-            self.self_attn, self.mamba = (
-                LocalWindow(config, layer_idx) if config.local_window else None,
-                Mamba2Mixer(config),
-            )
+            self.self_attn = LocalWindow(config, layer_idx) if config.local_window else None
+            self.mamba = Mamba2Mixer(config)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
         self.mlp = SparseExperts(config) if config.has_experts(layer_idx) else MLP(config)
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class GrowingLayer(DynamicLayer):
     def crop(self, tokens_to_remove: int) -> None:
         while self.closed and -tokens_to_remove >= (held := super().get_seq_length()):
             block, tokens_to_remove = self.closed.pop(), tokens_to_remove + held
-            self.keys, self.values = self._host().fetch(block.kv)() if block.on_host else block.kv
+            self.keys, self.values = self._on_device(block)
         super().crop(tokens_to_remove)
 
     def reset(self) -> None:
@@ -122,9 +122,12 @@ class GrowingLayer(DynamicLayer):
         self.keys = function(self.keys)
         self.values = function(self.values)
         for index, block in enumerate(self.closed):
-            kv = list(map(function, self._host().fetch(block.kv)() if block.on_host else block.kv))
+            kv = list(map(function, self._on_device(block)))
             self.closed[index] = Block(block.tokens, self._host().park(kv) if block.on_host else kv, block.on_host)
             self._host().settle()
+
+    def _on_device(self, block: Block) -> list[Tensor]:
+        return self._host().fetch(block.kv)() if block.on_host else block.kv
 
     def _host(self) -> Host:
         self.host = self.host or Host(self.keys.device)
@@ -147,9 +150,14 @@ def tokens_on_host(cache: Cache | None) -> int:
     return sum(len(block.tokens) for block in closed if block.on_host)
 
 
+def is_plain_cache(cache: Cache | None) -> TypeGuard[DynamicCache]:
+    """Whether the cache only appends, so that its layers may be reached directly."""
+    return cache is not None and type(cache) is DynamicCache and not cache.offloading
+
+
 def growing_layers(cache: Cache | None) -> list[GrowingLayer]:
     """Turn the plain layers of a dynamic cache into growing ones, and list those."""
-    if cache is None or type(cache) is not DynamicCache or cache.offloading or torch.compiler.is_compiling():
+    if not is_plain_cache(cache) or torch.compiler.is_compiling():
         return []
     for index, layer in enumerate(cache.layers):
         if type(layer) is DynamicLayer:

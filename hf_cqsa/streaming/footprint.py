@@ -1,4 +1,4 @@
-"""What a decoder needs for each token, from its config alone. The factors are fitted to peaks measured on a GPU."""
+"""What a decoder needs for each token, from its config alone. The factors count the tensors that a layer holds."""
 
 from typing import NamedTuple
 
@@ -41,10 +41,8 @@ class Footprint(NamedTuple):
         recurrent, inner = kinds.count(RECURRENT), _mlp_width(config)
         states = mixer_weights = 0
         if recurrent:
-            mixed, grouped = (
-                config.mamba_n_heads * config.mamba_d_head,
-                2 * config.mamba_n_groups * config.mamba_d_state,
-            )
+            mixed = config.mamba_n_heads * config.mamba_d_head
+            grouped = 2 * config.mamba_n_groups * config.mamba_d_state
             window = (config.local_window + config.local_sinks) * kv if config.local_window else 0
             states = recurrent * (
                 4 * mixed * config.mamba_d_state + size * (window + config.mamba_d_conv * (mixed + grouped))

@@ -78,11 +78,8 @@ def without_checkpointing(backbone: nn.Module) -> Iterator[None]:
 
 class RandomState:
     def __init__(self, like: Tensor) -> None:
-        self.kind, self.cpu, (self.devices, self.states) = (
-            like.device.type,
-            torch.get_rng_state(),
-            get_device_states(like),
-        )
+        self.kind, self.cpu = like.device.type, torch.get_rng_state()
+        self.devices, self.states = get_device_states(like)
 
     @contextlib.contextmanager
     def replayed(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, DynamicCache
+from transformers.cache_utils import Cache
 
 from cqsa_kernels.dispatch import INTERPRETED, uses_triton
 from hf_cqsa.compat import records_past
@@ -20,6 +20,7 @@ from hf_cqsa.hybrid.inputs import Call
 from hf_cqsa.hybrid.replay.fingerprint import Watch, fingerprint
 from hf_cqsa.hybrid.replay.step import RecordedStep
 from hf_cqsa.hybrid.state import state_stores
+from hf_cqsa.streaming.cache import is_plain_cache
 
 if TYPE_CHECKING:
     from hf_cqsa.hybrid.backbone import CQSAHybridModel
@@ -121,8 +122,6 @@ def _take_step(model: "CQSAHybridModel", embeds: Tensor, call: Call, shapes: tup
 
 
 def _is_plain_step(embeds: Tensor, call: Call) -> bool:
-    cache = call.cache
     if embeds.shape[1] != 1 or call.real is not None or torch.is_grad_enabled():
         return False
-    plain = cache is not None and type(cache) is DynamicCache and not cache.offloading
-    return plain and not records_past(cache)
+    return is_plain_cache(call.cache) and not records_past(call.cache)
