@@ -10,18 +10,30 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import LlamaAttention, eager_attention_forward
 
 from cqsa_kernels.pointwise import rotate
+from hf_cqsa.hybrid.config import CQSAHybridConfig
+from hf_cqsa.hybrid.norm import RMSNorm
 
 if TYPE_CHECKING:
     from hf_cqsa.hybrid.replay.recording import Recording
 
 
-def project(module: LlamaAttention, x: Tensor, rotation: tuple[Tensor, ...] | None) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v as [batch, length, heads, dim]."""
-    q, k, v = (each(x).unflatten(-1, (-1, module.head_dim)) for each in (module.q_proj, module.k_proj, module.v_proj))
-    return (q, k, v) if rotation is None else (*rotate(q, k, *rotation), v)
+class ProjectedAttention(LlamaAttention):
+    """The weights that full attention and the local window have in common."""
+
+    def __init__(self, config: CQSAHybridConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        if config.use_qk_norm:
+            self.q_norm, self.k_norm = (RMSNorm(self.head_dim, eps=config.rms_norm_eps) for _ in range(2))
+
+    def project(self, x: Tensor, rotation: tuple[Tensor, ...] | None) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v as [batch, length, heads, dim]."""
+        q, k, v = (each(x).unflatten(-1, (-1, self.head_dim)) for each in (self.q_proj, self.k_proj, self.v_proj))
+        if self.config.use_qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return (q, k, v) if rotation is None else (*rotate(q, k, *rotation), v)
 
 
-class FullAttention(LlamaAttention):
+class FullAttention(ProjectedAttention):
     def forward(
         self,
         hidden_states: Tensor,
@@ -29,7 +41,7 @@ class FullAttention(LlamaAttention):
         recording: "Recording | None" = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        q, k, v = project(self, hidden_states, rotation)
+        q, k, v = self.project(hidden_states, rotation)
         attend = functools.partial(self._attend, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         if recording is None:
             out, weights = attend(**kwargs)
@@ -39,7 +51,7 @@ class FullAttention(LlamaAttention):
 
     def remember(self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor] | None, past: Cache) -> None:
         """Fill the cache, for tokens whose results no one will read."""
-        _, k, v = project(self, hidden_states, rotation)
+        _, k, v = self.project(hidden_states, rotation)
         past.update(k.transpose(1, 2), v.transpose(1, 2), self.layer_idx)
 
     def _attend(

@@ -19,9 +19,10 @@ from hf_cqsa.hybrid import inputs
 from hf_cqsa.hybrid.attention import FullAttention
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.hub import InstalledCode
-from hf_cqsa.hybrid.layer import CQSAHybridLayer, RMSNorm
+from hf_cqsa.hybrid.layer import CQSAHybridLayer
 from hf_cqsa.hybrid.mixer import CausalConv, Mamba2Mixer, random_a_log, random_dt_bias
 from hf_cqsa.hybrid.mlp import Router
+from hf_cqsa.hybrid.norm import RMSNorm
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.replay.session import forget, replayed
 from hf_cqsa.modules import has_activated_lora

@@ -49,6 +49,7 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
         local_window: If positive, Mamba-2 layers also attend to this many latest tokens, the current one included.
         local_sinks: Such layers also attend to this many first tokens of the document.
         position_embedding_type: "rope", or "nope" for attention without positions, as in Jamba.
+        use_qk_norm: Normalise each head's queries and keys before RoPE, as Qwen3 does.
         num_experts: Experts in each sparse MLP; 1 keeps every MLP dense.
         num_experts_per_tok: How many of them the router picks for a token.
         expert_layer_period: One layer in this many has experts.
@@ -77,6 +78,7 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
     local_window: int = 0
     local_sinks: int = 4
     position_embedding_type: str = "rope"
+    use_qk_norm: bool = False
     num_experts: int = 1
     num_experts_per_tok: int = 2
     expert_layer_period: int = 2

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from hf_cqsa.hybrid.attention import FullAttention
 from hf_cqsa.hybrid.config import ATTENTION, CQSAHybridConfig
 from hf_cqsa.hybrid.mixer import Mamba2Mixer
 from hf_cqsa.hybrid.mlp import MLP, SparseExperts
+from hf_cqsa.hybrid.norm import RMSNorm
 from hf_cqsa.hybrid.state import CarriedState, LayerState, State
 from hf_cqsa.hybrid.tokens import Piece
 from hf_cqsa.hybrid.window import LocalWindow
@@ -22,12 +22,6 @@ from hf_cqsa.streaming.segment import Segment
 
 if TYPE_CHECKING:
     from hf_cqsa.hybrid.replay.recording import Recording
-
-
-class RMSNorm(LlamaRMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        """PyTorch's fused kernel, which wants one dtype."""
-        return nn.functional.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.variance_epsilon)
 
 
 class CQSAHybridLayer(GradientCheckpointingLayer):

@@ -2,25 +2,24 @@
 
 import torch
 from torch import Tensor
-from transformers.models.llama.modeling_llama import LlamaAttention
 
 from hf_cqsa.attention.attend import attend, make_call
 from hf_cqsa.attention.interface import limits_of
 from hf_cqsa.attention.mask import Mask
-from hf_cqsa.hybrid.attention import project
+from hf_cqsa.hybrid.attention import ProjectedAttention
 from hf_cqsa.hybrid.ring import Ring
 from hf_cqsa.hybrid.state import Slot, State
 from hf_cqsa.hybrid.tokens import Piece
 
 
-class LocalWindow(LlamaAttention):
+class LocalWindow(ProjectedAttention):
     """It runs on the chunk kernel whatever the model's `attn_implementation`."""
 
     def forward(
         self, hidden_states: Tensor, rotation: tuple[Tensor, Tensor] | None, piece: Piece, state: State | None
     ) -> Tensor:
         assert piece.ring is not None
-        q, k, v = project(self, hidden_states, None if rotation is None else tuple(map(piece.gather, rotation)))
+        q, k, v = self.project(hidden_states, None if rotation is None else tuple(map(piece.gather, rotation)))
         if state is not None:
             keys_values = _with_past(torch.cat([k, v], 2).flatten(2), piece.ring, state)
             k, v = keys_values.unflatten(-1, (2, -1, self.head_dim)).unbind(2)

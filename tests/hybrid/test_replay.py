@@ -66,6 +66,7 @@ def test_one_recording_serves_every_length(layers, window, device, counts):
     "fields",
     [
         {"position_embedding_type": "nope"},
+        {"use_qk_norm": True},
         {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}, "max_position_embeddings": 9},
         {"attn_implementation": "sdpa"},
         {"attn_implementation": "eager"},
