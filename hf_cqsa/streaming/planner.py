@@ -133,7 +133,9 @@ def plan_stream(job: Job, room: int, host_room: int, segment_tokens: int | None 
     held, host_bytes, kept, parked = near * job.stored_bytes, far * job.stored_bytes, 0, 0
     if job.mode is Mode.TRAIN:
         kept = min(1 + (spare - held) // (size * job.graph_bytes), count)
-        held += (kept - 1) * size * job.graph_bytes
+        graphs = (kept - 1) * size * job.graph_bytes
+        # The keys' gradients come into being while the last segment's graph is freed.
+        held += graphs - min(graphs, size * job.graph_bytes, near * job.batch * f.attention_layers * f.kv_sums)
         host_bytes += (count - kept) * job.batch * f.states
         results = job.batch * size * f.attention_layers * f.attended
         if results and not f.window:
