@@ -88,6 +88,12 @@ def vector(dtype):
     linear(rms_norm(x, [4096], x[0], 1e-5), weight, x[0, :64])
 
 
+def divergence(dtype):
+    from cqsa_kernels.divergence import divergence
+
+    divergence(*torch.empty(2, 3, 49152, dtype=dtype), leave_gradient=True)
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
@@ -105,3 +111,4 @@ if __name__ == "__main__":
     mixer(torch.bfloat16)
     vector(torch.bfloat16)
     pointwise(torch.bfloat16)
+    divergence(torch.bfloat16)
