@@ -1,44 +1,108 @@
-"""Converts a model without training, and measures its perplexity and recall beside the teacher's."""
+"""Conversions beside their teacher and their controls. TEXT names the file to measure on; SOURCE, another teacher."""
 
+import os
 import tempfile
 import time
+from fractions import Fraction
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
-import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from cqsa_conversion import stages
 from cqsa_conversion.convert import convert
-from cqsa_conversion.evaluation import perplexity, recall
+from cqsa_conversion.recipe import DEFAULT_TOKENS
+from cqsa_conversion.training import rates
+from harness import command_line, peak_gib, report
+from hf_cqsa.hybrid.mixer import random_a_log, random_dt_bias
+from random_models import CONFIGS, build
 
-PERPLEXITY_TARGET, RECALL_TARGET = 1.10, 0.9
+SOURCE = os.environ.get("SOURCE", "HuggingFaceTB/SmolLM2-135M")
+CHAT_SOURCE = os.environ.get("SOURCE", "HuggingFaceTB/SmolLM2-360M-Instruct")
+QUESTIONS = ("What is the capital of France?", "Give me three tips for sleeping better.", "Write a haiku about rain.")
 
 
-def main(text: Path, source: str = "HuggingFaceTB/SmolLM2-135M", trials: int = 100, recall_tokens: int = 4096):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    ids = tokenizer(text.read_text(encoding="utf-8-sig"), add_special_tokens=False, verbose=False).input_ids
+def converted(name, target, source=SOURCE, then=None, **options):
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        report = convert(source, folder)
-        print(f"Converted on {device} in {time.perf_counter() - start:.0f} s: {report}")
-        teacher, hybrid = (AutoModelForCausalLM.from_pretrained(path).to(device) for path in (source, folder))
+        result = convert(source, Path(folder, "hybrid"), eval_data=[os.environ["TEXT"]], **options)
+        seconds, model, teacher = time.perf_counter() - start, result.evaluation.model, result.evaluation.teacher
+        recall = {
+            ours.label: f"{sum(ours.found)}/{sum(theirs.found)}"
+            for ours, theirs in zip(model.recall, teacher.recall, strict=True)
+        }
+        figures = {
+            "seconds": seconds,
+            "tokens": result.tokens,
+            "layers": result.attention_layers,
+            "parameters": model.parameters / teacher.parameters,
+            "perplexity": model.perplexity / teacher.perplexity,
+            "kl": model.divergence,
+        }
+        report(name, target, **figures, **recall, gib=peak_gib())
+        if then:
+            then(Path(folder, "hybrid"))
 
-    def measure(name, model, baseline=None):
-        value = perplexity(model, ids)
-        found = [recall(model, tokenizer, ids, recall_tokens, trials, asks=asks) for asks in (False, True)]
-        print(f"{name:12} perplexity {value:.2f} ({value / (baseline or value):.3f}x), recall {found} of {trials}")
-        return value
 
-    print(f"Targets: {PERPLEXITY_TARGET}x, and {RECALL_TARGET:.0%} at {recall_tokens} tokens (cued, and asked)")
-    print(f"Parameters: {hybrid.num_parameters() / teacher.num_parameters():.3f}x the teacher's")
-    baseline = measure("teacher", teacher)
-    measure("hybrid", hybrid, baseline)
-    for layer in hybrid.model.layers:
-        if layer.mamba is not None:
-            layer.mamba.norm.weight.data.zero_()
-    measure("window only", hybrid, baseline)
+def default():
+    converted("default", "480 s; perplexity 1.03; of the teacher's recall, 0.97 for one key and 0.9 for four")
+
+
+def untrained():
+    converted("untrained", "perplexity 1.10", tokens=0)
+
+
+def four_layers():
+    converted("4 of 30", "perplexity 1.07; recall 0.95 and 0.75", attention_ratio=Fraction(4, 30))
+
+
+def no_window():
+    converted("no window", "perplexity 1.20; recall 0.9 for one key at 4K", window=0)
+
+
+def window_only():
+    """The mixers are silent and frozen."""
+    frozen = {name: getattr(rates, name)._replace(mixer=0.0) for name in ("ALIGNMENT", "DISTILLATION")}
+    with patch.object(stages, "calibrate", lambda *_: None), patch.multiple(rates, **frozen):
+        converted("window only", "worse than the default")
+
+
+def usual_recipe():
+    """Copied projections with Mamba-2's own initialisation around them, evenly spaced attention, and KL alone."""
+
+    def initialise(probe, index):
+        mixer = probe.student.layers[index].mamba
+        mixer.in_proj.weight[: mixer.shape.inner].normal_(0, mixer.in_proj.in_features**-0.5)
+        mixer.A_log.copy_(random_a_log(mixer.A_log))
+        mixer.dt_bias.copy_(random_dt_bias(mixer.dt_bias))
+        mixer.norm.weight.fill_(1)
+
+    with patch.multiple(stages, calibrate=initialise, ALIGNMENT_SHARE=0):
+        converted("usual recipe", "control", window=0, attention_layers=range(3, 30, 4))
+    converted("no window, half the tokens", "the usual recipe's quality", window=0, tokens=DEFAULT_TOKENS // 2)
+
+
+def chat():
+    def talk(folder):
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(folder).cuda(), AutoTokenizer.from_pretrained(folder)
+        for question in QUESTIONS:
+            turn = [{"role": "user", "content": question}]
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt").to("cuda")
+            answer = model.generate(**prompt, max_new_tokens=200, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+            report(question, "an answer that ends", answer=tokenizer.decode(answer))
+
+    converted("chat model", "the same defaults", CHAT_SOURCE, talk)
+
+
+def eight_billion():
+    """Random weights, for a few steps of the full size."""
+    with tempfile.TemporaryDirectory() as source, patch("cqsa_conversion.text.curriculum.FEWEST_STEPS", 1):
+        build(CONFIGS["llama"]()).save_pretrained(source)
+        AutoTokenizer.from_pretrained(SOURCE).save_pretrained(source)
+        torch.cuda.reset_peak_memory_stats()
+        converted("8B", "fits in 80 GB", source, tokens=8 * 2**15, data=[os.environ["TEXT"]], trials=1)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    command_line(default, untrained, four_layers, no_window, window_only, usual_recipe, chat, eight_billion)

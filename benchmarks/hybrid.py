@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from transformers import LlamaConfig
 
-from cqsa_conversion.evaluation import cache_bytes
+from cqsa_conversion.evaluation.measures import cache_bytes
 from cqsa_conversion.weights import hybrid_config
 from harness import GIB, command_line, in_new_process, peak_gib, report, seconds
 from hf_cqsa.compat import CACHE

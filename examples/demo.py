@@ -9,7 +9,7 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from cqsa_conversion.evaluation import cache_bytes
+from cqsa_conversion.evaluation.measures import cache_bytes
 from hf_cqsa.compat import CACHE
 
 FACT = "The phone number of the lighthouse is 48213."

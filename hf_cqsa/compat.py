@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -33,6 +34,11 @@ class CountingLayer(LinearAttentionLayer):
 
 
 CacheLayerMixin.register(CountingLayer)
+
+
+def enable_checkpointing(model: PreTrainedModel) -> None:
+    """Later releases warn about the earlier name."""
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
 
 
 def make_countable(cache: Cache | None) -> None:

@@ -60,3 +60,11 @@ def plans(caplog):
     """Call it for the plans of the attention passes that have run."""
     caplog.set_level(logging.DEBUG, "hf_cqsa")
     return lambda: [record.args[0] for record in caplog.records if (record.name, record.msg) == ("hf_cqsa", "%s")]
+
+
+@pytest.fixture
+def brief_evaluation(monkeypatch):
+    """And no training unless a test asks for it."""
+    for name in ("CPU_EFFORT", "GPU_EFFORT"):
+        monkeypatch.setattr(f"cqsa_conversion.evaluation.run.{name}", (64, (200,), 0))
+    monkeypatch.setattr("cqsa_conversion.convert.DEFAULT_TOKENS", 0)

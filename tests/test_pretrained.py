@@ -1,7 +1,6 @@
 """The main job on real weights. HF_CQSA_TEST_MODEL can name a local copy of the model."""
 
 import os
-from importlib.resources import files
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_cqsa
 from cqsa_conversion.convert import convert
+from cqsa_conversion.text.sample import sample_text
 from oracles import GRADIENT_FACTOR, OUTPUT_FACTOR, assert_accurate
 from tiny import train
 
@@ -18,7 +18,7 @@ MODEL = os.environ.get("HF_CQSA_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M")
 
 
 def text_ids(device, tokens):
-    text = files("cqsa_conversion").joinpath("calibration.txt").read_text() * (3 + tokens // 200)
+    text = sample_text() * (3 + tokens // 200)
     return AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[:, :tokens].to(device)
 
 
@@ -70,15 +70,17 @@ def test_streamed_gradients_are_as_accurate_as_the_whole_calls(device, stream_pl
     assert ids.shape[1] == tokens and len(stream_plans()) == 1
 
 
+@pytest.mark.usefixtures("brief_evaluation")
 def test_replacing_no_layer_reproduces_the_teacher(device, tmp_path):
     convert(MODEL, tmp_path, attention_layers=range(30), device=device)
     ids = text_ids(device, 200)
     assert_near(*(load(path, device)(ids).logits for path in (tmp_path, MODEL)))
 
 
+@pytest.mark.usefixtures("brief_evaluation")
 def test_lora_on_the_hybrid(device, tmp_path):
     base, adapter, rows = tmp_path / "hybrid", tmp_path / "adapter", text_ids("cpu", 256).view(2, -1)
-    convert(MODEL, base, attention_layers=[2, 8, 15, 17, 18, 20, 23], device=device)
+    convert(MODEL, base, attention_layers=[2, 8, 15, 17, 18, 20, 23], tokens=0, device=device)
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
 
     def loss(model):

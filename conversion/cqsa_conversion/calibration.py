@@ -1,12 +1,14 @@
 """Fits the few numbers of a new mixer that the teacher's weights do not give: its gate, decays and output scales."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from cqsa_conversion.probe import Probe
 from cqsa_conversion.weights import DT
+from hf_cqsa.hybrid.layer import CQSAHybridLayer
 from hf_cqsa.hybrid.mixer import Mamba2Mixer
 from hf_cqsa.hybrid.tokens import Piece
 
@@ -19,14 +21,14 @@ TRUST = 0.25
 FLOOR = 0.005
 
 
-def calibrate(probe: Probe, layer: int) -> None:
+def calibrate(probe: Probe, index: int) -> None:
     """Fit the mixer by least squares to what the window misses of the teacher's attention."""
-    student, teacher = probe.replacements[layer], probe.model.model.layers[layer]
-    mixer, normed = student.mamba, teacher.input_layernorm(probe.teacher_states[layer])
-    assert mixer is not None
-    missing = teacher.self_attn(hidden_states=normed, position_embeddings=probe.rotation, attention_mask=None)[0]
+    student, teacher = (cast(CQSAHybridLayer, model.layers[index]) for model in (probe.student, probe.teacher))
+    mixer, normed = student.mamba, teacher.input_layernorm(probe.teacher_states[index])
+    assert mixer is not None and teacher.self_attn is not None
+    missing = teacher.self_attn(normed, probe.rotation)[0]
     if student.self_attn is not None:
-        missing = missing - student.self_attn(normed, probe.rotation, probe.piece, None)
+        missing = missing - student.self_attn(normed, probe.rotation, probe.pieces[0], None)
     missing = missing.flatten().double()
 
     # The gate has no bias. Along the inputs' mean it is nearly constant, and the norm removes the rest.
@@ -37,15 +39,15 @@ def calibrate(probe: Probe, layer: int) -> None:
     gains = []
     for horizon in HORIZONS:
         mixer.A_log.fill_(_a_log(horizon))
-        heads = _head_outputs(mixer, normed, probe.piece)
+        heads = _head_outputs(mixer, normed, probe.pieces[0])
         gains.append((heads @ missing).clamp(min=0).square() / heads.square().sum(1).clamp(min=1e-30))
     mixer.A_log.copy_(torch.tensor([_a_log(horizon) for horizon in HORIZONS])[torch.stack(gains).argmax(0).cpu()])
 
-    heads = _head_outputs(mixer, normed, probe.piece)
+    heads = _head_outputs(mixer, normed, probe.pieces[0])
     scales = torch.linalg.pinv(heads @ heads.T, hermitian=True) @ (heads @ missing)
     # A pruned head has no output of its own to measure by.
     sizes = heads.norm(dim=1)
-    floor = FLOOR * missing.norm() / sizes.maximum(sizes.mean()).clamp(min=1e-30)
+    floor = FLOOR * torch.where(sizes.any(), missing.norm() / sizes.maximum(sizes.mean()), 1)
     scales = scales.clamp(min=0) * TRUST + floor
     mixer.norm.weight.copy_(scales.repeat_interleave(len(mixer.norm.weight) // mixer.shape.heads))
 

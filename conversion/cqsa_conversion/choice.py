@@ -1,8 +1,7 @@
 """Chooses the layers that keep attention, by measurement."""
 
-from tqdm.auto import tqdm
-
 from cqsa_conversion.probe import Probe
+from cqsa_conversion.progress import bar
 
 # Layers that work in pairs show their worth only once the first is back, so the first rounds try every layer.
 FULL_ROUNDS = 2
@@ -18,7 +17,7 @@ def choose_layers(probe: Probe, count: int) -> list[int]:
     gains = dict.fromkeys(probe.layers, 0.0)
     trials = [len(gains) - done if done < FULL_ROUNDS else min(SHORTLIST, len(gains) - done) for done in range(count)]
     states = probe.teacher_states[:1]
-    with tqdm(total=sum(trials), desc="Choosing attention layers", unit="trial") as progress:
+    with bar("Choosing attention layers", "trial", total=sum(trials)) as progress:
         for width in trials:
             states = probe.states(kept, states)
             divergence = probe.divergence(states)

@@ -1,5 +1,7 @@
 """The `hf-cqsa` command."""
 
+import contextlib
+from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,14 @@ from typing import Annotated
 import typer
 
 from cqsa_conversion import ConversionError
+from cqsa_conversion.output import new_folder
+from cqsa_conversion.recipe import DEFAULT_RATIO, DEFAULT_TOKENS, DEFAULT_WINDOW
+
+DATA = "a text, JSON Lines, CSV or Parquet file, or a Hub data set. Repeat it for several."
+Column = Annotated[str | None, typer.Option(help="The data's column.  [default: text or messages]")]
+Trials = Annotated[int | None, typer.Option(help="Recall trials for each length.  [default: 100; on a CPU 5]")]
+Device = Annotated[str | None, typer.Option(help="Where to work.  [default: a GPU if there is one]")]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let the tokenizer run its own code.")]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -23,49 +33,127 @@ def _ratio(text: str) -> Fraction:
         raise ConversionError(f"--attention-ratio takes a share such as 1/4 or 0.25; got {text!r}.") from None
 
 
-def _layers(text: str) -> list[int]:
+def _numbers(option: str, text: str | None, example: str) -> list[int] | None:
     try:
-        return [int(layer) for layer in text.split(",")]
+        return None if text is None else [int(number) for number in text.split(",")]
     except ValueError:
-        raise ConversionError(f"--attention-layers takes layer numbers such as 3,7; got {text!r}.") from None
+        raise ConversionError(f"{option} takes whole numbers such as {example}; got {text!r}.") from None
+
+
+@contextlib.contextmanager
+def _reported(refusal: type[Exception] = ConversionError) -> Iterator[None]:
+    """The user's own mistakes get a line, not a traceback."""
+    try:
+        yield
+    except (refusal, OSError, MemoryError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
 
 
 @app.command()
 def convert(
-    source: Annotated[str, typer.Argument(help="A Llama checkpoint: a folder, or a model on the Hub.")],
+    source: Annotated[
+        str, typer.Argument(help="A Llama, Mistral or Qwen checkpoint: a folder, or a model on the Hub.")
+    ],
     out: Annotated[Path, typer.Argument(help="A new or empty folder for the hybrid.")],
     attention_ratio: Annotated[
-        str | None, typer.Option(help="The share of layers that keep attention, chosen by measurement.  [default: 1/4]")
+        str | None,
+        typer.Option(
+            help=f"The share of layers that keep attention, chosen by measurement.  [default: {DEFAULT_RATIO}]"
+        ),
     ] = None,
     attention_layers: Annotated[
         str | None, typer.Option(help="Keep attention in exactly these layers, counted from 0, such as 3,7.")
     ] = None,
-    window: Annotated[int, typer.Option(help="The local window of the other layers; 0 for pure Mamba-2.")] = 64,
-    tokens: Annotated[int, typer.Option(help="Tokens to train on. This release takes only 0.")] = 0,
-    device: Annotated[str | None, typer.Option(help="Where to measure.  [default: a GPU if there is one]")] = None,
+    window: Annotated[
+        int, typer.Option(help="The local window of the other layers; 0 for pure Mamba-2.")
+    ] = DEFAULT_WINDOW,
+    tokens: Annotated[
+        int | None, typer.Option(help=f"Tokens to train on.  [default: {DEFAULT_TOKENS} on a GPU, else 0]")
+    ] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help=f"Train on this: {DATA}  [default: the teacher writes]")
+    ] = None,
+    eval_data: Annotated[list[str] | None, typer.Option(help="Measure the result on this, given like --data.")] = None,
+    column: Column = None,
+    trials: Trials = None,
+    seed: Annotated[int, typer.Option(help="For the training text and its order.")] = 0,
+    device: Device = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Turn a Llama checkpoint into a hybrid of Mamba-2 and attention layers."""
-    try:
+    """Turn a checkpoint into a hybrid of Mamba-2 and attention layers. Run it again to resume."""
+    with _reported():
         if attention_ratio is not None and attention_layers is not None:
             raise ConversionError("Give --attention-ratio or --attention-layers, not both.")
-        if tokens != 0:
-            raise ConversionError("This release converts without training. Pass --tokens 0, then fine-tune the result.")
-        ratio = _ratio("1/4" if attention_ratio is None else attention_ratio)
-        layers = None if attention_layers is None else _layers(attention_layers)
+        ratio = DEFAULT_RATIO if attention_ratio is None else _ratio(attention_ratio)
+        layers = _numbers("--attention-layers", attention_layers, "3,7")
 
         # Importing torch takes seconds, which --help and a mistyped option should not wait for.
         from cqsa_conversion import convert as conversion
 
         report = conversion.convert(
-            source, out, attention_ratio=ratio, attention_layers=layers, window=window, device=device
+            source,
+            out,
+            attention_ratio=ratio,
+            attention_layers=layers,
+            window=window,
+            tokens=tokens,
+            data=data or (),
+            eval_data=eval_data or (),
+            column=column,
+            trials=trials,
+            seed=seed,
+            device=device,
+            trust_remote_code=trust_remote_code,
         )
-    except (ConversionError, OSError) as error:
-        raise _exit_with(error) from None
+    if report.evaluation is None:
+        return
     kept = report.attention_layers
+    typer.echo(f"{report.evaluation.markdown()}\n")
     typer.echo(f"Wrote {out}, with attention in {len(kept)} of {report.layers} layers: {kept}.")
-    typer.echo(f"KL divergence from the teacher on the calibration text: {report.divergence:.3f} nats a token.")
-    if window == 0 and len(kept) < report.layers:
+    if window == 0 and not report.tokens and len(kept) < report.layers:
         typer.echo("Without a window, the new layers are only a starting point: train the model before you use it.")
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A folder or a model on the Hub.")],
+    teacher: Annotated[str | None, typer.Option(help="The model to compare with.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help=f"Measure on this: {DATA}  [default: the teacher writes]")
+    ] = None,
+    column: Column = None,
+    tokens: Annotated[
+        int | None, typer.Option(help="At most this much text.  [default: 262144; on a CPU 2048]")
+    ] = None,
+    lengths: Annotated[
+        str | None, typer.Option(help="Of recall trials.  [default: 1024,4096,8192; on a CPU 1024]")
+    ] = None,
+    trials: Trials = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the figures as JSON, and the heat map.")] = None,
+    device: Device = None,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Measure perplexity, KL, agreement, recall, cache size and speed, beside the teacher's."""
+    with _reported(), contextlib.nullcontext() if out is None else new_folder(out) as folder:
+        sizes = _numbers("--lengths", lengths, "1024,4096")
+
+        from cqsa_conversion.evaluation import run
+
+        evaluation = run.evaluate(
+            model,
+            teacher,
+            data=data or (),
+            column=column,
+            tokens=tokens,
+            lengths=sizes,
+            trials=trials,
+            device=device,
+            trust_remote_code=trust_remote_code,
+        )
+        typer.echo(f"{evaluation.markdown()}\n\n{evaluation.depth_table()}".rstrip())
+        if folder is not None:
+            evaluation.save(folder)
 
 
 @app.command()
@@ -85,14 +173,12 @@ def plan(
     from cqsa_conversion.forecast import forecast
     from hf_cqsa.sizes import parse_size
 
-    try:
+    with _reported(ValueError):
         device, host = parse_size("--device-memory", device_memory), parse_size("--host-memory", host_memory)
         assert device is not None
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
         host = psutil.virtual_memory().available if host is None else host
         result = forecast(config, tokens, device, host, batch=batch, train=train, lora_rank=lora_rank)
-    except (ValueError, MemoryError, OSError) as error:
-        raise _exit_with(error) from None
     size = tokens if result.plan is None else min(result.plan.segment_tokens, tokens)
     typer.echo(f"Segments:      {-(-tokens // size):,} of up to {size:,} tokens")
     typer.echo(
@@ -100,11 +186,6 @@ def plan(
     )
     typer.echo(f"Host memory:   {result.host_bytes / 2**30:.1f} GiB")
     typer.echo(f"Time:          about {result.seconds:.3g} s, or {batch * tokens / result.seconds:,.0f} tokens/s")
-
-
-def _exit_with(error: Exception) -> typer.Exit:
-    typer.echo(f"Error: {error}", err=True)
-    return typer.Exit(1)
 
 
 if __name__ == "__main__":

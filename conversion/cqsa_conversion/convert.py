@@ -1,101 +1,126 @@
-"""The conversion, from a source to a saved hybrid."""
+"""The conversion, from a source to a saved and measured hybrid."""
 
+import hashlib
+import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from cqsa_conversion import ConversionError
-from cqsa_conversion.calibration import calibrate
-from cqsa_conversion.choice import choose_layers
-from cqsa_conversion.output import new_folder
-from cqsa_conversion.probe import Probe
-from cqsa_conversion.source import Teacher, load_teacher, read_config
-from cqsa_conversion.weights import hybrid_config, map_weights
-from hf_cqsa import CQSAHybridConfig, CQSAHybridForCausalLM
+from cqsa_conversion.card import Origin, describe
+from cqsa_conversion.devices import choose_device, has_bf16, widest_dtype
+from cqsa_conversion.evaluation.report import Evaluation
+from cqsa_conversion.evaluation.run import Effort, measure, read_text, ready, written_text
+from cqsa_conversion.loading import load_config, load_model, load_tokenizer
+from cqsa_conversion.output import check_unused, new_folder
+from cqsa_conversion.progress import say
+from cqsa_conversion.recipe import DEFAULT_RATIO, DEFAULT_TOKENS, DEFAULT_WINDOW, Recipe
+from cqsa_conversion.stages import Stages
+from cqsa_conversion.teacher import Teacher, check_expressible
+from cqsa_conversion.text.files import read_tokens
+from cqsa_conversion.training.loop import make_accelerator
+from cqsa_conversion.weights import FAMILIES
+from cqsa_conversion.workspace import check_is_ours, folder_for, open_workspace
 
 
 class Report(NamedTuple):
     attention_layers: list[int]
     layers: int
-    divergence: float  # KL from the teacher on the calibration text, in nats a token
+    tokens: int  # trained on
+    evaluation: Evaluation | None  # None on all but the main process
 
 
-@torch.no_grad()
 def convert(
     source: str | Path,
     out: str | Path,
     *,
-    attention_ratio: Fraction | float = Fraction(1, 4),
+    attention_ratio: Fraction | float = DEFAULT_RATIO,
     attention_layers: Sequence[int] | None = None,
-    window: int = 64,
+    window: int = DEFAULT_WINDOW,
+    tokens: int | None = None,
+    data: Sequence[str | Path] = (),
+    eval_data: Sequence[str | Path] = (),
+    column: str | None = None,
+    trials: int | None = None,
+    seed: int = 0,
     device: torch.device | str | None = None,
+    trust_remote_code: bool = False,
 ) -> Report:
-    """Write the hybrid of the Llama checkpoint `source` to the new folder `out`, without training.
+    """Write the hybrid of `source` to the new folder `out`. The arguments are the options of `hf-cqsa convert`."""
+    source, out = str(source), Path(out)
+    accelerator = make_accelerator()
+    device = choose_device(device, accelerator)
+    check_unused(out)
+    check_is_ours(folder_for(out))
+    config = load_config(source, list(FAMILIES))
+    check_expressible(config, source)
+    layers = None if attention_layers is None else tuple(sorted(set(attention_layers)))
+    recipe = Recipe(attention_ratio, layers, window, tokens or 0, seed)
+    recipe = _with_tokens(recipe, tokens, config.num_hidden_layers, device, bool(data))
+    if column is not None and not (data or eval_data):
+        raise ConversionError("--column names a column of --data or --eval-data. Give one of them too.")
+    tokenizer = load_tokenizer(source, trust_remote_code)
+    effort = Effort.of(device, config, tokenizer, trials=trials)
+    own_tokens = read_tokens(data, tokenizer, recipe.tokens, column)
+    text = read_text(eval_data, tokenizer, effort, column) if eval_data else None
+    origin, stored = Origin.of(source), load_model(source)
+    # Without training, layers are compared on one row, where they differ by less than half precision's noise.
+    dtype = torch.bfloat16 if recipe.tokens and has_bf16(device) else widest_dtype(stored)
+    teacher = Teacher(stored, tokenizer, device, dtype)
 
-    Args:
-        attention_ratio: The share of layers that keep attention, rounded down, and at least one unless it is zero.
-        attention_layers: Keep exactly these instead, counted from zero.
-        window: The local window of the other layers; 0 for pure Mamba-2 layers.
-        device: Where to measure; by default a GPU if there is one.
-    """
-    if window < 0 or not 0 <= attention_ratio <= 1:
+    with open_workspace(out, _identity(teacher, recipe, own_tokens), accelerator) as work:
+        _check_space(work.folder, stored.get_memory_footprint())
+        kept, fitted = Stages(teacher, recipe, work).run(own_tokens)
+        accelerator.wait_for_everyone()
+        if not accelerator.is_main_process:
+            return Report(kept, config.num_hidden_layers, recipe.tokens, None)
+        text = text or written_text(teacher.model, tokenizer, effort, "the teacher")
+        model = teacher.finished_student(kept, window, fitted)
+        del teacher, fitted
+        with new_folder(out, scratch_in=work.folder) as folder:
+            with work.writing():
+                model.save_pretrained(folder)
+                # As it is: `save_pretrained` can refuse settings that the source loads and runs with.
+                stored.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
+                tokenizer.save_pretrained(folder)
+            del model
+            evaluation = measure([ready(load_model(folder), device), ready(stored, device)], tokenizer, text, effort)
+            with work.writing():
+                evaluation.save(folder)
+                origin.write_card(folder, describe(recipe, kept, config.num_hidden_layers, data, evaluation))
+    return Report(kept, config.num_hidden_layers, recipe.tokens, evaluation)
+
+
+def _with_tokens(recipe: Recipe, asked: int | None, layers: int, device: torch.device, has_data: bool) -> Recipe:
+    if recipe.attention_count(layers) == layers:
+        if asked or has_data:
+            raise ConversionError("Every layer keeps attention, so nothing is trained. Leave out --tokens and --data.")
+        return recipe
+    if asked is None and device.type == "cuda":
+        return replace(recipe, tokens=DEFAULT_TOKENS)
+    if has_data and not asked:
+        raise ConversionError("--data is for training, which is off with --tokens 0 or without a GPU. Give --tokens N.")
+    if asked is None:
+        say("Without a GPU, training is skipped. To train here all the same, give --tokens N.")
+    return recipe
+
+
+def _identity(teacher: Teacher, recipe: Recipe, own_tokens: Tensor) -> dict[str, object]:
+    layers = recipe.attention_layers
+    attention = recipe.attention_count(len(teacher.layers)) if layers is None else list(layers)
+    options = {"attention": attention, "window": recipe.window, "tokens": recipe.tokens, "seed": recipe.seed}
+    return options | {"source": teacher.fingerprint(), "data": hashlib.sha256(own_tokens.numpy().data).hexdigest()}
+
+
+def _check_space(folder: Path, model_bytes: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < model_bytes:
         raise ConversionError(
-            f"The window must be 0 or more and the attention ratio between 0 and 1; got {window} and {attention_ratio}."
+            f"The hybrid takes over {model_bytes / 2**30:.2f} GiB, and {folder} has {free / 2**30:.2f} GiB free. "
+            "Free some space, or name another output."
         )
-    device = _device(device)
-    layers = read_config(str(source)).num_hidden_layers
-    if stray := [layer for layer in attention_layers or () if not 0 <= layer < layers]:
-        raise ConversionError(f"{source} has layers 0 to {layers - 1}, so {stray} cannot keep attention.")
-    with new_folder(Path(out)) as folder:
-        teacher = load_teacher(str(source), device)
-        probe = _probe(teacher, window)
-        for layer in tqdm(sorted(set(probe.layers) - set(attention_layers or ())), "Fitting mixers", unit="layer"):
-            calibrate(probe, layer)
-        if attention_layers is None:
-            attention_layers = choose_layers(probe, max(int(layers * attention_ratio), attention_ratio > 0))
-        kept = sorted(set(attention_layers))
-        divergence = probe.divergence(probe.states(kept, probe.teacher_states[:1]))
-        _assemble(teacher, probe, hybrid_config(teacher.model.config, kept, window)).save_pretrained(folder)
-        # As it is: `save_pretrained` can refuse settings that the source loads and runs with.
-        teacher.model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
-        teacher.tokenizer.save_pretrained(folder)
-    return Report(kept, layers, divergence)
-
-
-def _device(name: torch.device | str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise ConversionError(f"The device {name} cannot be used; name another, such as cpu: {error}") from None
-
-
-def _mapped(teacher: Teacher, config: CQSAHybridConfig) -> tuple[CQSAHybridForCausalLM, dict[str, Tensor]]:
-    with torch.device("meta"):
-        empty = CQSAHybridForCausalLM(config)
-    return empty, map_weights(teacher.model.state_dict(), empty.state_dict(), config)
-
-
-def _probe(teacher: Teacher, window: int) -> Probe:
-    """With a replacement for every layer, which shares all but its mixer with the teacher."""
-    config = hybrid_config(teacher.model.config, [], window)
-    student, weights = _mapped(teacher, config)
-    for name, weight in weights.items():
-        weights[name] = weight.to(teacher.model.device, teacher.model.dtype if weight.dim() == 2 else None)
-    student.load_state_dict(weights, assign=True)
-    return Probe(teacher, config, list(student.eval().model.layers))
-
-
-def _assemble(teacher: Teacher, probe: Probe, config: CQSAHybridConfig) -> CQSAHybridForCausalLM:
-    _, weights = _mapped(teacher, config)
-    fitted = torch.nn.ModuleList(probe.replacements).state_dict(prefix="model.layers.")
-    weights |= {name: fitted[name] for name in weights if ".mamba." in name}
-    model = CQSAHybridForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=teacher.stored_dtype)
-    if broken := [name for name, weight in model.state_dict().items() if not weight.isfinite().all()]:
-        raise ConversionError(f"These tensors are not finite in {teacher.stored_dtype}: {broken}. Check the source.")
-    return model

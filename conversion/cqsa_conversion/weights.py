@@ -1,41 +1,67 @@
 """The table that says where each of the hybrid's tensors comes from."""
 
+import dataclasses
+import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LlamaConfig
+from transformers import LlamaConfig, PreTrainedConfig
 
 from cqsa_conversion import ConversionError
+from cqsa_conversion.recipe import DEFAULT_RATIO
 from hf_cqsa import CQSAHybridConfig
 from hf_cqsa.hybrid.config import ATTENTION, RECURRENT
 from hf_cqsa.hybrid.mixer import inverse_softplus
 
+# What each family of teachers builds in where Llama has a setting.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {"attention_bias": False, "mlp_bias": False},
+    "qwen2": {"attention_bias": True, "mlp_bias": False},
+    "qwen3": {"use_qk_norm": True, "mlp_bias": False},
+}
 SINKS = 4
+# Beside a window, the mixers of a default conversion add at most this share to the teacher's parameters.
+ADDED_SHARE = 0.1
 # The step size before any token moves it. A head's decay is then set through A alone.
 DT = 0.1
 # Each rule gives a mixer's tensor from the attention tensors of its layer, which it reads by their short names.
 Rule = Callable[[Callable[[str], Tensor], CQSAHybridConfig], Tensor]
 
 
-def hybrid_config(teacher: LlamaConfig, attention_layers: Iterable[int], window: int) -> CQSAHybridConfig:
-    """A mixer's heads stand for the teacher's heads; beside a window, for its KV heads, which adds few parameters."""
-    fields = teacher.to_dict()
-    for field in ("model_type", "architectures", "auto_map", "transformers_version", "_name_or_path"):
-        fields.pop(field, None)
-    kept = set(attention_layers)
+def hybrid_config(teacher: PreTrainedConfig, attention_layers: Iterable[int], window: int) -> CQSAHybridConfig:
+    """A mixer's heads stand for the teacher's heads; beside a window, for as many KV heads as ADDED_SHARE allows."""
+    names = {field.name for field in dataclasses.fields(LlamaConfig)} - {"architectures", "transformers_version"}
+    fields = {name: value for name, value in teacher.to_dict().items() if name in names} | FAMILIES[teacher.model_type]
+    if fields["rope_parameters"]["rope_type"] == "default":
+        fields["rope_parameters"].pop("partial_rotary_factor", None)  # the teacher ignores it
+    head_dim = fields["head_dim"] = fields.get("head_dim") or teacher.hidden_size // teacher.num_attention_heads
+    kept, groups = (
+        set(attention_layers),
+        _affordable_heads(teacher, head_dim) if window else teacher.num_key_value_heads,
+    )
     hybrid: dict[str, Any] = {
         "layer_types": [ATTENTION if layer in kept else RECURRENT for layer in range(teacher.num_hidden_layers)],
-        "mamba_n_heads": teacher.num_key_value_heads if window else teacher.num_attention_heads,
-        "mamba_d_head": teacher.head_dim,
-        "mamba_d_state": teacher.head_dim,
-        "mamba_n_groups": teacher.num_key_value_heads,
+        "mamba_n_heads": groups if window else teacher.num_attention_heads,
+        "mamba_d_head": head_dim,
+        "mamba_d_state": head_dim,
+        "mamba_n_groups": groups,
         "local_window": window,
         "local_sinks": SINKS if window else 0,
     }
     return CQSAHybridConfig(**fields | hybrid)
+
+
+def _affordable_heads(teacher: PreTrainedConfig, head_dim: int) -> int:
+    """Parameters are counted in rows of the hidden size."""
+    layers, kv_heads = teacher.num_hidden_layers, teacher.num_key_value_heads
+    layer = 2 * (teacher.num_attention_heads + kv_heads) * head_dim + 3 * teacher.intermediate_size
+    whole = layers * layer + teacher.vocab_size * (1 if teacher.tie_word_embeddings else 2)
+    head = 5 * head_dim + 1 + (16 * head_dim + 3) / teacher.hidden_size
+    return min(max(int(ADDED_SHARE * whole / math.ceil(layers * (1 - DEFAULT_RATIO)) / head), 1), kv_heads)
 
 
 def _heads(config: CQSAHybridConfig) -> int:
@@ -43,18 +69,22 @@ def _heads(config: CQSAHybridConfig) -> int:
     return config.mamba_n_heads
 
 
+def _by_group(weight: Tensor, config: CQSAHybridConfig) -> Tensor:
+    """[groups, heads of each, head_dim, hidden], for the KV heads that the mixer stands for."""
+    return weight.float().unflatten(0, (config.num_key_value_heads, -1, config.head_dim))[: config.mamba_n_groups]
+
+
 def _in_proj(read: Callable[[str], Tensor], config: CQSAHybridConfig) -> Tensor:
     """x is V, B is K and C is the group's mean Q. Calibration sets the gate."""
-    q, k, v = (
-        read(f"{name}_proj.weight").float().unflatten(0, (config.mamba_n_groups, -1, config.head_dim)) for name in "qkv"
-    )
+    q, k, v = (_by_group(read(f"{name}_proj.weight"), config) for name in "qkv")
     x = v.expand(-1, _heads(config) // config.mamba_n_groups, -1, -1).flatten(0, 2)
     dt = x.new_zeros(_heads(config), config.hidden_size)
     return torch.cat([torch.zeros_like(x), x, k.flatten(0, 2), q.mean(1).flatten(0, 1), dt])
 
 
 def _out_proj(read: Callable[[str], Tensor], config: CQSAHybridConfig) -> Tensor:
-    return read("o_proj.weight").float().unflatten(1, (_heads(config), -1, config.head_dim)).mean(2).flatten(1)
+    heads = _by_group(read("o_proj.weight").T, config).flatten(0, 1)
+    return heads.unflatten(0, (_heads(config), -1)).mean(1).flatten(0, 1).T.contiguous()
 
 
 def _per_channel(config: CQSAHybridConfig, x: float, b_and_c: float) -> Tensor:
@@ -81,29 +111,25 @@ MIXER: dict[str, Rule] = {
 }
 COPIED = re.compile(
     r"lm_head\.weight|model\.(embed_tokens|norm)\.weight"
-    r"|model\.layers\.\d+\.((input|post_attention)_layernorm\.weight"
+    r"|model\.layers\.\d+\.((input|post_attention)_layernorm\.weight|self_attn\.[qk]_norm\.weight"
     r"|(mlp\.(gate|up|down)|self_attn\.[qkvo])_proj\.(weight|bias))"
 )
 DERIVED = re.compile(r"(model\.layers\.\d+)\.mamba\.(.+)")
-# Mamba-2's projections have no biases, so without a window a replaced layer has no place for these.
-DROPPED = re.compile(r"model\.layers\.\d+\.self_attn\.[qkvo]_proj\.bias")
+# Qwen2 has biases on the other three projections only.
+ZERO = re.compile(r"model\.layers\.\d+\.self_attn\.o_proj\.bias")
 
 
-def map_weights(source: dict[str, Tensor], targets: Iterable[str], config: CQSAHybridConfig) -> dict[str, Tensor]:
-    """Every target tensor. Copies share the source's memory. A tensor that the table does not cover stops the work."""
-    unused, mapped = set(source), {}
-
-    def take(name: str) -> Tensor:
-        unused.discard(name)
+def starting_tensor(name: str, source: dict[str, Tensor], config: CQSAHybridConfig) -> Tensor:
+    """A copy is the source's own tensor."""
+    if COPIED.fullmatch(name) and name in source:
         return source[name]
+    if (match := DERIVED.fullmatch(name)) and match[2] in MIXER:
+        return MIXER[match[2]](lambda short: source[f"{match[1]}.self_attn.{short}"], config)
+    if ZERO.fullmatch(name):
+        return torch.zeros(config.hidden_size)
+    raise ConversionError(f"The source has nothing from which to make {name}.")
 
-    for name in targets:
-        if COPIED.fullmatch(name) and name in source:
-            mapped[name] = take(name)
-        elif (match := DERIVED.fullmatch(name)) and match[2] in MIXER:
-            mapped[name] = MIXER[match[2]](lambda short, layer=match[1]: take(f"{layer}.self_attn.{short}"), config)  # type: ignore[misc]
-        else:
-            raise ConversionError(f"The source has nothing from which to make {name}.")
-    if leftovers := sorted(name for name in unused if not DROPPED.fullmatch(name)):
+
+def refuse_leftovers(source: Iterable[str], with_all_attention: Collection[str]) -> None:
+    if leftovers := sorted(name for name in source if name not in with_all_attention):
         raise ConversionError(f"The hybrid has no place for these tensors of the source: {leftovers}.")
-    return mapped

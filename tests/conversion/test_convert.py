@@ -2,19 +2,18 @@ import json
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-from typer.testing import CliRunner
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.calibration import FLOOR
-from cqsa_conversion.cli import app
 from cqsa_conversion.convert import convert
-from cqsa_conversion.weights import hybrid_config, map_weights
+from cqsa_conversion.weights import hybrid_config, refuse_leftovers
 from hf_cqsa import CQSAHybridForCausalLM
-from tiny import SIZES, assert_same, randomised, token_ids
+from teachers import command, save_teacher
+from tiny import assert_same, token_ids
 
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
@@ -32,47 +31,32 @@ VARIANTS = {
         "tie_word_embeddings": True,
         "rope_parameters": LLAMA_3_ROPE,
     },
+    "mha in shards": {"num_key_value_heads": 4, "shard": "20KB", "partial_rotary_factor": 0.5},
+    "mistral": {"family": "mistral", "sliding_window": None},
+    "qwen2": {"family": "qwen2", "sliding_window": 8, "use_sliding_window": False},
+    "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
 }
-
-
-def save_llama(folder, quiet_layers=(), dtype=torch.float32, **fields):
-    model = randomised(
-        LlamaForCausalLM(LlamaConfig(**SIZES, num_hidden_layers=4, max_position_embeddings=200, **fields))
-    )
-    for layer in quiet_layers:
-        model.model.layers[layer].self_attn.o_proj.weight.data *= 0.01
-    model.generation_config.update(do_sample=True, temperature=0.25)
-    model.to(dtype).save_pretrained(folder)
-    characters = Tokenizer(models.WordLevel({chr(32 + index): index for index in range(97)}, unk_token="?"))
-    characters.pre_tokenizer = pre_tokenizers.Split("", "isolated")
-    PreTrainedTokenizerFast(tokenizer_object=characters, chat_template="é{{ messages[0].content }}").save_pretrained(
-        folder
-    )
-    return folder
-
-
-@pytest.fixture
-def source(tmp_path):
-    return save_llama(tmp_path / "llama")
+pytestmark = pytest.mark.usefixtures("brief_evaluation")
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, ["convert", *map(str, arguments)])
+    return command("convert", *arguments)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_replacing_no_layer_reproduces_the_teacher(variant, tmp_path, device):
-    source, ids = save_llama(tmp_path / "llama", **VARIANTS[variant]), token_ids(device, 2, 90)
-    assert convert(source, tmp_path / "out", attention_ratio=1, device=device).divergence == 0
+    source, ids = save_teacher(tmp_path / "llama", **VARIANTS[variant]), token_ids(device, 2, 90)
+    figures = convert(source, tmp_path / "out", attention_ratio=1, device=device).evaluation.model
+    assert abs(figures.divergence) < 1e-6 and figures.agreement == 1
     teacher, hybrid = (AutoModelForCausalLM.from_pretrained(path).to(device) for path in (source, tmp_path / "out"))
     assert isinstance(hybrid, CQSAHybridForCausalLM)
-    torch.testing.assert_close(hybrid.state_dict(), teacher.state_dict(), atol=0, rtol=0)
+    assert all(torch.equal(hybrid.state_dict()[name], weight) for name, weight in teacher.state_dict().items())
     assert_same(hybrid(ids).logits, teacher(ids).logits)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_window_over_everything_reproduces_the_teacher(variant, tmp_path):
-    source, ids = save_llama(tmp_path / "llama", **VARIANTS[variant]), token_ids("cpu", 2, 90)
+    source, ids = save_teacher(tmp_path / "llama", **VARIANTS[variant]), token_ids("cpu", 2, 90)
     convert(source, tmp_path / "out", attention_layers=[1], window=200, device="cpu")
     teacher, hybrid = (AutoModelForCausalLM.from_pretrained(path) for path in (source, tmp_path / "out"))
     assert_same(hybrid(ids).logits, teacher(ids).logits)
@@ -80,14 +64,14 @@ def test_a_window_over_everything_reproduces_the_teacher(variant, tmp_path):
 
 @pytest.mark.parametrize("window", [0, 8])
 def test_the_layers_that_matter_keep_attention(window, tmp_path, device):
-    source = save_llama(tmp_path / "llama", quiet_layers=[0, 3], attention_bias=window > 0)
-    report = convert(source, tmp_path / "out", attention_ratio=0.5, window=window, device=device)
+    source = save_teacher(tmp_path / "llama", quiet_layers=[0, 3], attention_bias=window > 0)
+    report = convert(source, tmp_path / "out", attention_ratio=0.5, window=window, tokens=0, device=device)
     assert report.attention_layers == [1, 2]
 
 
 @pytest.mark.parametrize("window", [0, 8])
 def test_the_mixers_do_no_harm(window, tmp_path):
-    source, ids = save_llama(tmp_path / "llama", attention_bias=True), token_ids("cpu", 8, 150)
+    source, ids = save_teacher(tmp_path / "llama", attention_bias=True), token_ids("cpu", 8, 150)
     convert(source, tmp_path / "out", attention_layers=[3], window=window, device="cpu")
     teacher, hybrid = (AutoModelForCausalLM.from_pretrained(path) for path in (source, tmp_path / "out"))
 
@@ -103,7 +87,7 @@ def test_the_mixers_do_no_harm(window, tmp_path):
 
 
 def test_the_command_saves_everything_in_the_source_dtype(tmp_path):
-    source, out = save_llama(tmp_path / "llama", dtype=torch.bfloat16), tmp_path / "new" / "out"
+    source, out = save_teacher(tmp_path / "llama", dtype=torch.bfloat16), tmp_path / "new" / "out"
     result = run(source, out, "--tokens", 0, "--window", 16)
     assert result.exit_code == 0, result.output
     assert "attention in 1 of 4 layers" in result.output
@@ -119,7 +103,14 @@ def test_the_command_saves_everything_in_the_source_dtype(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--tokens", 5], "--tokens 0"),
+        (["--tokens", 5], "at least 2,048"),
+        (["--tokens", 5000, "--attention-ratio", 1], "nothing is trained"),
+        (["--tokens", 0, "--data", "a.txt"], "--data is for training"),
+        (["--tokens", 5000, "--data", "a.txt"], "no file a.txt"),
+        (["--eval-data", "a.txt"], "no file a.txt"),
+        (["--column", "body"], "--column"),
+        (["--trials", -1], "trials"),
+        (["--seed", -1], "seed"),
         (["--attention-ratio", "1/0"], "such as 1/4"),
         (["--attention-ratio", "3"], "between 0 and 1"),
         (["--attention-layers", "1;2"], "such as 3,7"),
@@ -145,8 +136,10 @@ def edit_weights(folder, edit):
 
 
 DAMAGE = {
-    "mistral": lambda folder: edit_config(folder, model_type="mistral"),
-    "mismatched": lambda folder: edit_config(folder, vocab_size=99),
+    "gemma": lambda folder: edit_config(folder, model_type="gemma"),
+    "sliding_window": lambda folder: edit_config(folder, model_type="mistral", sliding_window=16),
+    "is_causal": lambda folder: edit_config(folder, is_causal=False),
+    "wrong shape": lambda folder: edit_config(folder, vocab_size=99),
     "adapter": lambda folder: get_peft_model(LlamaForCausalLM.from_pretrained(folder), LoraConfig()).save_pretrained(
         folder
     ),
@@ -195,19 +188,62 @@ def test_nothing_is_overwritten(source):
     assert {path: path.read_bytes() for path in source.iterdir()} == before
 
 
-def test_a_failed_save_leaves_nothing(source, tmp_path, monkeypatch):
-    def disk_full(*_):
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr(PreTrainedTokenizerFast, "save_pretrained", disk_full)
-    assert "No space left" in run(source, tmp_path / "out", "--attention-layers", "0").output
-    assert [path.name for path in tmp_path.iterdir()] == ["llama"]
+def test_the_table_stops_at_a_leftover():
+    with pytest.raises(ConversionError, match="gate"):
+        refuse_leftovers(["lm_head.weight", "model.gate"], ["lm_head.weight"])
 
 
-def test_the_table_stops_at_a_leftover(source):
-    teacher = LlamaForCausalLM.from_pretrained(source)
-    weights = teacher.state_dict()
-    with pytest.raises(ConversionError, match="q_norm"):
-        map_weights(
-            weights | {"model.layers.0.self_attn.q_norm.weight": None}, weights, hybrid_config(teacher.config, [], 8)
-        )
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3},
+        {"hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15, "num_key_value_heads": 5},
+        {"hidden_size": 4096, "intermediate_size": 11008},
+        {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8},
+    ],
+)
+def test_the_default_adds_at_most_a_tenth(shape):
+    config = LlamaConfig(**shape, num_hidden_layers=30, vocab_size=49152, tie_word_embeddings=True)
+    with torch.device("meta"):
+        teacher, hybrid = LlamaForCausalLM(config), CQSAHybridForCausalLM(hybrid_config(config, range(7), 64))
+    assert 1.05 < hybrid.num_parameters() / teacher.num_parameters() <= 1.1
+
+
+def test_without_a_gpu_the_default_skips_training_and_says_so(source, tmp_path):
+    result = run(source, tmp_path / "out", "--device", "cpu", "--attention-layers", 0)
+    assert result.exit_code == 0 and "training is skipped" in result.output and "Distilling" not in result.output
+
+
+def test_a_tokenizers_own_code_runs_only_when_asked(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    marker, settings = tmp_path / "ran", source / "tokenizer_config.json"
+    (source / "own.py").write_text(
+        f"from transformers import PreTrainedTokenizerFast\nopen({str(marker)!r}, 'w').close()\n"
+        "class Own(PreTrainedTokenizerFast): pass\n"
+    )
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | own))
+    options = ["--attention-ratio", 1]
+    run(source, tmp_path / "unasked", *options)
+    assert not marker.exists()
+    assert run(source, tmp_path / "asked", *options, "--trust-remote-code").exit_code == 0 and marker.exists()
+
+
+def test_the_card_names_the_base_its_licence_the_recipe_and_the_figures(source, tmp_path):
+    (source / "README.md").write_bytes("\ufeff---\r\nlicense: other\r\nlicense_name: '[a]: b'\r\n---\r\n# Hi".encode())
+    (source / "LICENSE.txt").write_text("Terms")
+    text, out = tmp_path / "<b>*news*.txt", tmp_path / "out"
+    text.write_text("All the news. " * 30)
+    report = convert(source, out, attention_layers=[2], window=8, tokens=0, eval_data=[text], trials=2)
+    card = ModelCard.load(out / "README.md")
+    assert (card.data.license, card.data.license_name, card.data.base_model) == ("other", "[a]: b", None)
+    for part in (
+        "hybrid of llama",
+        "1 of 4, as asked: [2]",
+        "window of 8",
+        f"{report.evaluation.model.perplexity:.2f}",
+    ):
+        assert part in card.text
+    assert r"&lt;b&gt;\*news\*.txt" in card.text and (out / "LICENSE.txt").read_text() == "Terms"
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1

@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers import DynamicCache, StaticCache
 
-from cqsa_conversion.evaluation import cache_bytes
+from cqsa_conversion.evaluation.measures import cache_bytes
 from hf_cqsa import enable_streaming
 from hf_cqsa.compat import CACHE
 from hf_cqsa.streaming.cache import GrowingLayer

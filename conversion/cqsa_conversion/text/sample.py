@@ -1,14 +1,18 @@
-"""The row of tokens on which layers are compared. It is built in, so a conversion needs no data set."""
+"""The built-in row on which mixers are calibrated, and on which a conversion without training compares layers."""
 
+import functools
 import random
+import re
 from importlib.resources import files
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from cqsa_conversion.text import rows
+
 PROSE_TOKENS = 640
+# The share of the score that goes to look-ups alone.
+RECALL_SHARE = 0.23
 LOCKS = ("harbour gate", "north locker", "blue safe", "garden shed", "ticket office", "radio room")
 # A quote can be foreseen once its first few tokens have said which it is.
 QUOTES, QUOTE_TOKENS, CUE_TOKENS = 20, 10, 3
@@ -18,23 +22,20 @@ REACH, JUMPS = 4096, 8
 UNBROKEN_TOKENS = 70
 
 
-class Row(NamedTuple):
-    """Each is [1, tokens]."""
-
-    ids: Tensor
-    positions: Tensor
-    recalls: Tensor  # whether the next token is known only by looking far back
+def sample_text() -> str:
+    return files(__package__).joinpath("sample.txt").read_text(encoding="utf-8")
 
 
-def calibration_row(tokenizer: PreTrainedTokenizerBase, longest: int) -> Row:
+def sample_words() -> list[str]:
+    return sorted(set(re.findall("[a-z]{3,}", sample_text().lower())))
+
+
+def calibration_row(tokenizer: PreTrainedTokenizerBase, longest: int) -> rows.Rows:
     """Prose with numbers planted in it, then questions and quotes that refer back. Positions stay below `longest`."""
 
-    def encode(text: str) -> list[int]:
-        return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-
+    encode = functools.partial(rows.encode, tokenizer)
     rng = random.Random(0)
-    text = files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
-    prose = tokenizer(text, verbose=False).input_ids[: min(PROSE_TOKENS, longest // 2)]
+    prose = tokenizer(sample_text(), verbose=False).input_ids[: min(PROSE_TOKENS, longest // 2)]
     facts = [(lock, rng.randrange(10_000, 99_999)) for lock in LOCKS]
     early = len(prose) * 2 // 3
     step, ids = early // len(facts), []
@@ -59,4 +60,7 @@ def calibration_row(tokenizer: PreTrainedTokenizerBase, longest: int) -> Row:
     places = torch.arange(min(len(ids), longest))
     gap = max(min(REACH, longest) - len(places), 0) // JUMPS
     positions = places + places.clamp(max=stretched) * JUMPS // stretched * gap
-    return Row(torch.tensor([ids[:longest]]), positions[None], torch.tensor([[*recalled[1:], False][:longest]]))
+    # Early tokens lie within the window, and tell nothing about it.
+    unscored = len(places) // 3
+    weights = rows.weigh(torch.tensor([[*recalled[1:], False][unscored:longest]]), RECALL_SHARE)
+    return rows.Rows(torch.tensor([ids[:longest]]), torch.nn.functional.pad(weights, (unscored, 0)), positions[None])

@@ -1,0 +1,43 @@
+"""Where the work runs, and in which precision."""
+
+import torch
+from accelerate import Accelerator
+from transformers import PreTrainedModel
+
+from cqsa_conversion import ConversionError
+
+# Larger models are never widened to fp32.
+FP32_PARAMETERS = 2e9
+CPU_WORKING_BYTES = 4 * 2**30
+
+
+def choose_device(name: torch.device | str | None, accelerator: Accelerator | None = None) -> torch.device:
+    if accelerator is not None and accelerator.num_processes > 1:
+        if name is not None and str(name) != accelerator.device.type:
+            raise ConversionError(f"accelerate has put this process on {accelerator.device}. Leave out --device.")
+        name = accelerator.device
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise ConversionError(f"The device {name} cannot be used; name another, such as cpu: {error}") from None
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def widest_dtype(model: PreTrainedModel) -> torch.dtype:
+    return torch.float32 if model.num_parameters() < FP32_PARAMETERS else model.dtype
+
+
+def working_bytes(device: torch.device, held: int) -> int:
+    """The room for batches beside `held` bytes. What is free now would make a resumed run round differently."""
+    if device.type != "cuda":
+        return CPU_WORKING_BYTES
+    total = torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
+    return max(int(total) - held, 0) * 2 // 3
+
+
+def power_of_two_below(count: int) -> int:
+    """At most `count`, and at least 1."""
+    return 1 << max(count, 1).bit_length() - 1

@@ -1,0 +1,1 @@
+"""Measures a model beside its teacher."""

@@ -1,0 +1,102 @@
+"""The stages that take a teacher to the tensors of its hybrid."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cqsa_conversion.calibration import calibrate
+from cqsa_conversion.choice import choose_layers
+from cqsa_conversion.probe import Probe
+from cqsa_conversion.progress import bar, say
+from cqsa_conversion.recipe import Recipe
+from cqsa_conversion.teacher import Fitted, Teacher
+from cqsa_conversion.text.curriculum import PASSES, Curriculum, Sizes
+from cqsa_conversion.text.sample import RECALL_SHARE, calibration_row
+from cqsa_conversion.text.writing import Writer
+from cqsa_conversion.training import rates
+from cqsa_conversion.training.loop import train
+from cqsa_conversion.training.losses import Alignment, Distillation, Objective
+from cqsa_conversion.weights import hybrid_config
+from cqsa_conversion.workspace import Workspace
+
+ALIGNMENT_SHARE = 0.2
+# After alignment, layers are compared on this many long rows.
+CHOICE_ROWS = 3
+
+
+class Stages:
+    def __init__(self, teacher: Teacher, recipe: Recipe, work: Workspace) -> None:
+        self.teacher, self.recipe, self.work = teacher, recipe, work
+        self.longest = teacher.model.config.max_position_embeddings
+        self.sizes = Sizes.of(recipe.tokens, self.longest)
+
+    def run(self, data: Tensor) -> tuple[list[int], Fitted]:
+        """The layers that keep attention, and the fitted tensors. `data` holds the user's tokens, if any."""
+        recipe, work = self.recipe, self.work
+        if recipe.attention_count(len(self.teacher.layers)) == len(self.teacher.layers):
+            return list(self.teacher.layers), {}
+        # Until the choice, every other layer has a replacement: it is judged as it will be used.
+        kept, curriculum = list(recipe.attention_layers or ()), None
+        fitted = work.result("calibration", lambda: self.calibrated(kept))
+        steps = range(recipe.tokens // self.sizes.step)
+        aligning = math.ceil(ALIGNMENT_SHARE * len(steps))
+        if steps:
+            curriculum = self.curriculum(data)
+            fitted = self.trained(Alignment, rates.ALIGNMENT, kept, fitted, curriculum, steps[:aligning])
+        if recipe.attention_layers is None:
+            kept = work.result("choice", lambda: self.chosen(fitted, curriculum))
+            fitted = {name: tensor for name, tensor in fitted.items() if int(name.split(".")[2]) not in kept}
+        if curriculum is not None:
+            small = self.teacher.stored.num_parameters() <= rates.LARGEST_FULLY_TRAINED
+            speeds = rates.DISTILLATION if small else rates.DISTILLATION._replace(rest=0.0)
+            fitted = self.trained(Distillation, speeds, kept, fitted, curriculum, steps[aligning:])
+        return kept, fitted
+
+    @torch.no_grad()
+    def calibrated(self, kept: Sequence[int]) -> Fitted:
+        student = self.teacher.student(kept, self.recipe.window, {})
+        probe = Probe(self.teacher.model, student, calibration_row(self.teacher.tokenizer, self.longest))
+        for layer in bar("Calibrating mixers", "layer", iterable=sorted(set(probe.layers) - set(kept))):
+            calibrate(probe, layer)
+        return {name: tensor for name, tensor in student.state_dict().items() if ".mamba." in name}
+
+    def curriculum(self, data: Tensor) -> Curriculum:
+        """The teacher writes whatever the user's data leaves missing."""
+        length, teacher = self.sizes.short_row, self.teacher
+        text = [data[: len(data) // length * length].view(-1, length)]
+        missing = math.ceil(self.recipe.tokens / PASSES / length) - len(text[0])
+        if missing > 0:
+            if len(data):
+                say(f"The data has {len(data):,} tokens, so the teacher writes {missing * length:,} more.")
+            text += self.work.results(Writer(teacher.model, teacher.tokenizer, length).jobs(missing, self.recipe.seed))
+        return Curriculum(torch.cat(text), self.sizes, teacher.tokenizer, self.recipe.seed)
+
+    @torch.no_grad()
+    def chosen(self, fitted: Fitted, curriculum: Curriculum | None) -> list[int]:
+        if curriculum is None:
+            rows = calibration_row(self.teacher.tokenizer, self.longest)
+        else:
+            rows = curriculum.rows(-1, CHOICE_ROWS, self.sizes.long_row, 1, RECALL_SHARE)
+        probe = Probe(self.teacher.model, self.teacher.student([], self.recipe.window, fitted), rows)
+        return choose_layers(probe, self.recipe.attention_count(len(probe.layers)))
+
+    def trained(
+        self,
+        objective: type[Objective],
+        speeds: rates.Rates,
+        kept: Sequence[int],
+        fitted: Fitted,
+        curriculum: Curriculum,
+        steps: range,
+    ) -> Fitted:
+        teacher, window = self.teacher, self.recipe.window
+        config = hybrid_config(teacher.stored.config, kept, window)
+
+        def run(checkpoint: str) -> Fitted:
+            student = teacher.student(kept, window, fitted, lambda name: speeds.of(name, config) > 0)
+            tensors = train(objective(student, teacher.model), speeds, curriculum, steps, self.work, checkpoint)
+            return {name: teacher.narrowed(name, tensor) for name, tensor in tensors.items()}
+
+        return fitted | self.work.joint_result(objective.__name__.lower(), run)

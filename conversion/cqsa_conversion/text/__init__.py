@@ -1,0 +1,1 @@
+"""The tokens that a conversion measures and trains on."""

@@ -1,0 +1,137 @@
+"""One training stage on accelerate, which can stop anywhere and resume."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.utils import broadcast_object_list
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
+
+from cqsa_conversion import ConversionError
+from cqsa_conversion.devices import working_bytes
+from cqsa_conversion.progress import bar
+from cqsa_conversion.text.curriculum import Curriculum
+from cqsa_conversion.text.rows import Rows
+from cqsa_conversion.training.losses import Objective
+from cqsa_conversion.training.rates import Rates, parameter_groups, share_of_peak
+from cqsa_conversion.workspace import Workspace
+from hf_cqsa.compat import enable_checkpointing
+from hf_cqsa.streaming.footprint import Footprint
+
+# A checkpoint is written this often, unless writing would then take more than this share of the time.
+CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 60.0, 0.05
+# An fp32 weight, its gradient and two moments, and autocast's copy.
+TRAINED_BYTES = 18
+WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True, strict=False)
+
+
+def make_accelerator() -> Accelerator:
+    accelerator = Accelerator(device_placement=False)
+    engine = accelerator.distributed_type
+    plain = engine is DistributedType.NO or engine.startswith("MULTI_")
+    if not (plain or accelerator.is_fsdp2) or accelerator.mixed_precision not in ("no", "bf16"):
+        raise ConversionError(
+            f"accelerate is set up for {engine.value} with {accelerator.mixed_precision} mixed precision. "
+            "Conversion runs on DDP or FSDP2, with mixed precision set to no or bf16."
+        )
+    return accelerator
+
+
+def train(
+    objective: Objective, rates: Rates, curriculum: Curriculum, steps: range, work: Workspace, checkpoint: str
+) -> dict[str, Tensor]:
+    """The trained tensors by name; on the main process alone, if there are several."""
+    accelerator, label, device = work.accelerator, objective.label, objective.teacher.device
+    part_tokens = _part_tokens(objective, curriculum.sizes.long_row)
+    groups = parameter_groups(objective, rates, objective.model.config)
+    peaks = [group["lr"] for group in groups]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-12, weight_decay=0.0, fused=True)
+    model = accelerator.prepare(objective, optimizer)[0]
+    first = steps.start
+    if work.has(checkpoint):
+        state = work.read(checkpoint)
+        first = state["step"]
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"], options=WHOLE
+        )
+        del state
+    due = time.monotonic() + CHECKPOINT_SECONDS
+    with _repeatable(), bar(label, "step", total=len(steps), initial=first - steps.start) as progress:
+        for step in range(first, steps.stop):
+            loss = _backward(model, curriculum.batch(step, steps), part_tokens, device, accelerator)
+            norm = float(accelerator.clip_grad_norm_(model.parameters(), 1.0))
+            if not math.isfinite(loss + norm):
+                raise ConversionError(
+                    f"{label} stopped at step {step - steps.start + 1}, where the loss or its gradient is not finite. "
+                    f"The last good state is kept in {work.folder}. If running again stops here too, "
+                    "delete that folder and try another --seed or other data."
+                )
+            # Only now are these weights known to be good.
+            if step > first and broadcast_object_list([time.monotonic() >= due])[0]:
+                start = time.monotonic()
+                weights, moments = get_state_dict(model, optimizer, options=WHOLE)
+                work.write(checkpoint, {"step": step, "model": weights, "optimizer": moments})
+                due = start + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / CHECKPOINT_SHARE)
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = peak * share_of_peak(step - steps.start, len(steps))
+            optimizer.step()
+            optimizer.zero_grad()
+            progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            progress.update()
+    trained: Any = get_model_state_dict(model, options=WHOLE)
+    accelerator.free_memory()
+    return trained
+
+
+def _part_tokens(objective: Objective, longest: int) -> int:
+    """How many tokens go through at once. Where one row's graph would not fit, this turns checkpointing on."""
+    student, teacher = objective.model, objective.teacher
+    trained = sum(weight.numel() for weight in student.parameters() if weight.requires_grad)
+    room = working_bytes(teacher.device, teacher.get_memory_footprint() + TRAINED_BYTES * trained)
+    footprint = Footprint.of(student.config, teacher.dtype.itemsize, teacher.dtype.itemsize)
+    tokens = room // (footprint.layers * (footprint.saved + footprint.hidden))
+    if tokens < longest:
+        enable_checkpointing(student.train())
+    return max(tokens, longest)
+
+
+def _backward(model: nn.Module, rows: Rows, part_tokens: int, device: torch.device, accelerator: Accelerator) -> float:
+    """Leaves the whole batch's gradient, and gives its loss. Every process runs equally many parts."""
+    (count, length), processes = rows.ids.shape, accelerator.num_processes
+    share = math.ceil(count / processes)
+    # A process whose share reaches past the batch repeats rows, without weight.
+    mine = torch.arange(share) + share * accelerator.process_index
+    parts, total = mine.tensor_split(math.ceil(share / (part_tokens // length))), torch.zeros((), device=device)
+    for part in parts:
+        own = Rows(rows.ids[part % count], rows.weights[part % count] * (part < count)[:, None])
+        syncs = part is parts[-1] or accelerator.is_fsdp2
+        with contextlib.nullcontext() if syncs else accelerator.no_sync(model):
+            loss = model(own.to(device))
+            (loss * processes).backward()  # gradients are averaged over the processes
+        total += loss.detach()
+    return float(accelerator.reduce(total, "sum"))
+
+
+@contextlib.contextmanager
+def _repeatable() -> Iterator[None]:
+    """Or a resumed run would end elsewhere than an unbroken one."""
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    fills: Any = torch.utils.deterministic
+    filled = fills.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    fills.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+        fills.fill_uninitialized_memory = filled

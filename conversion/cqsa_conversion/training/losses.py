@@ -1,0 +1,104 @@
+"""What the two training stages minimise."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from cqsa_conversion.text.rows import Rows
+from cqsa_kernels.divergence import divergence
+from hf_cqsa import CQSAHybridConfig, CQSAHybridForCausalLM, CQSAHybridModel
+from hf_cqsa.hybrid.tokens import Piece, make_piece
+
+# Logits come this many at a time. On a CPU, allocating more takes as long as computing them.
+LOGITS_AT_ONCE, CPU_LOGITS_AT_ONCE = 2**28, 2**23 - 2**20
+
+
+def logit_rows(head: Tensor) -> int:
+    return max((LOGITS_AT_ONCE if head.is_cuda else CPU_LOGITS_AT_ONCE) // len(head) // 64 * 64, 16)
+
+
+def layer_inputs(
+    teacher: CQSAHybridModel, student: CQSAHybridConfig, rows: Rows
+) -> tuple[Tensor, tuple[Tensor, Tensor], list[Piece]]:
+    """The embeddings, and the rotation and pieces that the layers of both models take."""
+    embeds, length = teacher.embed_tokens(rows.ids), rows.ids.shape[1]
+    positions = torch.arange(length, device=embeds.device)[None] if rows.positions is None else rows.positions
+    piece = make_piece(slice(0, length), embeds, None, None, None, student.local_window, student.local_sinks)
+    return embeds, teacher.rotary_emb(embeds, positions), [piece]
+
+
+class Objective(nn.Module):
+    """Its one child is the student's backbone, so that accelerate wraps nothing else."""
+
+    label: ClassVar[str]
+    teacher: CQSAHybridForCausalLM
+    _no_split_modules: ClassVar = CQSAHybridModel._no_split_modules
+
+    def __init__(self, student: CQSAHybridForCausalLM, teacher: CQSAHybridForCausalLM) -> None:
+        super().__init__()
+        self.model = student.model
+        vars(self)["teacher"] = teacher
+
+    def forward(self, rows: Rows) -> Tensor:
+        dtype = self.teacher.dtype
+        with torch.autocast(rows.ids.device.type, dtype, enabled=dtype != torch.float32):
+            return self.loss(rows)
+
+    def loss(self, rows: Rows) -> Tensor:
+        raise NotImplementedError
+
+
+class Alignment(Objective):
+    """Each new layer gets the teacher's input, and should give the teacher's output."""
+
+    label = "Aligning layers"
+
+    def loss(self, rows: Rows) -> Tensor:
+        hidden_states, rotation, pieces = layer_inputs(self.teacher.model, self.model.config, rows)
+        errors = []
+        for layer, original in zip(self.model.layers, self.teacher.model.layers, strict=True):
+            target = original(hidden_states, rotation=rotation, pieces=pieces)
+            if layer.mamba is not None:
+                error = layer(hidden_states, rotation=rotation, pieces=pieces) - target
+                # Relative, as later norms see it. A few tokens are a thousand times larger than the rest.
+                errors.append(_length(error) / _length(target).clamp(min=1e-12))
+            hidden_states = target
+        return (torch.stack(errors).square() * rows.weights).sum()
+
+
+def _length(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, dtype=torch.float32)
+
+
+class Distillation(Objective):
+    """The whole student should predict as the teacher does."""
+
+    label = "Distilling"
+
+    def loss(self, rows: Rows) -> Tensor:
+        actual, target = (
+            model(rows.ids, use_cache=False).last_hidden_state.flatten(0, 1)
+            for model in (self.model, self.teacher.model)
+        )
+        return HeadDivergence.apply(actual, target, self.teacher.lm_head.weight, rows.weights.flatten())
+
+
+class HeadDivergence(torch.autograd.Function):
+    """The weighted KL divergence through a frozen head. Each chunk of logits gives its gradient, and is dropped."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_states: Tensor, target: Tensor, head: Tensor, weights: Tensor) -> Tensor:
+        losses, gradients, size = [], [], logit_rows(head)
+        for actual, wanted in zip(hidden_states.split(size), target.split(size), strict=True):
+            logits = actual @ head.T
+            losses.append(divergence(logits, wanted @ head.T, leave_gradient=True))
+            gradients.append(logits @ head)
+        ctx.save_for_backward(torch.cat(gradients), weights)
+        return (torch.cat(losses) * weights).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, None, None, None]:
+        gradients, weights = ctx.saved_tensors
+        return gradients * (weights * dloss)[:, None], None, None, None
