@@ -71,7 +71,7 @@ def window_only():
 def usual_recipe():
     """Copied projections with Mamba-2's own initialisation around them, evenly spaced attention, and KL alone."""
 
-    def initialise(probe, index):
+    def initialise(probe, index, floor):
         mixer = probe.student.layers[index].mamba
         mixer.in_proj.weight[: mixer.shape.inner].normal_(0, mixer.in_proj.in_features**-0.5)
         mixer.A_log.copy_(random_a_log(mixer.A_log))

@@ -18,10 +18,11 @@ GATE = 2.0
 # What is missing depends on the text and its length, so a fit on one short row is only partly believed.
 TRUST = 0.25
 # No head is silent, which would leave it without gradients: each gives at least this share of what is missing.
-FLOOR = 0.005
+# Training does better from a louder start, which would harm a model that is used as it is.
+FLOOR, TRAINING_FLOOR = 0.005, 0.2
 
 
-def calibrate(probe: Probe, index: int) -> None:
+def calibrate(probe: Probe, index: int, floor: float) -> None:
     """Fit the mixer by least squares to what the window misses of the teacher's attention."""
     student, teacher = (cast(CQSAHybridLayer, model.layers[index]) for model in (probe.student, probe.teacher))
     mixer, normed = student.mamba, teacher.input_layernorm(probe.teacher_states[index])
@@ -47,8 +48,8 @@ def calibrate(probe: Probe, index: int) -> None:
     scales = torch.linalg.pinv(heads @ heads.T, hermitian=True) @ (heads @ missing)
     # A pruned head has no output of its own to measure by.
     sizes = heads.norm(dim=1)
-    floor = FLOOR * torch.where(sizes.any(), missing.norm() / sizes.maximum(sizes.mean()), 1)
-    scales = scales.clamp(min=0) * TRUST + floor
+    least = floor * torch.where(sizes.any(), missing.norm() / sizes.maximum(sizes.mean()), 1)
+    scales = scales.clamp(min=0) * TRUST + least
     mixer.norm.weight.copy_(scales.repeat_interleave(len(mixer.norm.weight) // mixer.shape.heads))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cqsa_conversion.calibration import calibrate
+from cqsa_conversion.calibration import FLOOR, TRAINING_FLOOR, calibrate
 from cqsa_conversion.choice import choose_layers
 from cqsa_conversion.probe import Probe
 from cqsa_conversion.progress import bar, say
@@ -59,7 +59,7 @@ class Stages:
         student = self.teacher.student(kept, self.recipe.window, {})
         probe = Probe(self.teacher.model, student, calibration_row(self.teacher.tokenizer, self.longest))
         for layer in bar("Calibrating mixers", "layer", iterable=sorted(set(probe.layers) - set(kept))):
-            calibrate(probe, layer)
+            calibrate(probe, layer, TRAINING_FLOOR if self.recipe.tokens else FLOOR)
         return {name: tensor for name, tensor in student.state_dict().items() if ".mamba." in name}
 
     def curriculum(self, data: Tensor) -> Curriculum:
