@@ -11,8 +11,6 @@ SHORTLIST = 8
 
 def choose_layers(probe: Probe, count: int) -> list[int]:
     """Start with no attention, then restore `count` times the layer that brings the model closest to the teacher."""
-    if count == len(probe.layers):
-        return list(probe.layers)
     kept: set[int] = set()
     gains = dict.fromkeys(probe.layers, 0.0)
     trials = [len(gains) - done if done < FULL_ROUNDS else min(SHORTLIST, len(gains) - done) for done in range(count)]
@@ -31,4 +29,16 @@ def choose_layers(probe: Probe, count: int) -> list[int]:
             kept.add(best)
             del gains[best]
             states = states[: best + 1]
+    return sorted(kept)
+
+
+def swap_layers(probe: Probe, chosen: list[int]) -> list[int]:
+    """Give each chosen layer's place to the one that does best there. An early pick may have become redundant."""
+    kept = set(chosen)
+    for leaving in bar("Reconsidering them", "layer", iterable=chosen):
+        kept.remove(leaving)
+        states = probe.states(kept, probe.teacher_states[:1])
+        others = (layer for layer in probe.layers if layer not in kept)
+        scores = {layer: probe.divergence(probe.states(kept | {layer}, states[: layer + 1])) for layer in others}
+        kept.add(min(scores, key=scores.__getitem__))
     return sorted(kept)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from cqsa_conversion.calibration import FLOOR, TRAINING_FLOOR, calibrate
-from cqsa_conversion.choice import choose_layers
+from cqsa_conversion.choice import choose_layers, swap_layers
 from cqsa_conversion.probe import Probe
 from cqsa_conversion.progress import bar, say
 from cqsa_conversion.recipe import Recipe
 from cqsa_conversion.teacher import Fitted, Teacher
 from cqsa_conversion.text.curriculum import PASSES, Curriculum, Sizes
-from cqsa_conversion.text.sample import RECALL_SHARE, calibration_row
+from cqsa_conversion.text.sample import calibration_row
 from cqsa_conversion.text.writing import Writer
 from cqsa_conversion.training import rates
 from cqsa_conversion.training.loop import train
@@ -22,8 +22,8 @@ from cqsa_conversion.weights import hybrid_config
 from cqsa_conversion.workspace import Workspace
 
 ALIGNMENT_SHARE = 0.2
-# After alignment, layers are compared on this many long rows.
-CHOICE_ROWS = 3
+# After alignment, layers are compared on one step's tokens, in rows this long, with this share of the score for recall.
+CHOICE_ROW_TOKENS, CHOICE_RECALL_SHARE = 4096, 0.5
 
 
 class Stages:
@@ -75,12 +75,14 @@ class Stages:
 
     @torch.no_grad()
     def chosen(self, fitted: Fitted, curriculum: Curriculum | None) -> list[int]:
+        student = self.teacher.student([], self.recipe.window, fitted)
+        count = self.recipe.attention_count(len(self.teacher.layers))
         if curriculum is None:
             rows = calibration_row(self.teacher.tokenizer, self.longest)
-        else:
-            rows = curriculum.rows(-1, CHOICE_ROWS, self.sizes.long_row, 1, RECALL_SHARE)
-        probe = Probe(self.teacher.model, self.teacher.student([], self.recipe.window, fitted), rows)
-        return choose_layers(probe, self.recipe.attention_count(len(probe.layers)))
+            return choose_layers(Probe(self.teacher.model, student, rows), count)
+        length = min(CHOICE_ROW_TOKENS, self.sizes.long_row)
+        probe = Probe(self.teacher.model, student, curriculum.rows(-1, length, 1, CHOICE_RECALL_SHARE))
+        return swap_layers(probe, choose_layers(probe, count))
 
     def trained(
         self,

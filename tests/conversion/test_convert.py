@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Llama
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.calibration import FLOOR
+from cqsa_conversion.choice import choose_layers, swap_layers
 from cqsa_conversion.convert import convert
 from cqsa_conversion.weights import hybrid_config, refuse_leftovers
 from hf_cqsa import CQSAHybridForCausalLM
@@ -67,6 +69,13 @@ def test_the_layers_that_matter_keep_attention(window, tmp_path, device):
     source = save_teacher(tmp_path / "llama", quiet_layers=[0, 3], attention_bias=window > 0)
     report = convert(source, tmp_path / "out", attention_ratio=0.5, window=window, tokens=0, device=device)
     assert report.attention_layers == [1, 2]
+
+
+def test_a_pick_that_later_ones_make_redundant_is_swapped():
+    scores = {(): 9, (0,): 5, (1,): 6, (2,): 7, (0, 1): 4, (0, 2): 4.5, (1, 2): 1}
+    probe = SimpleNamespace(layers=range(3), teacher_states=[], states=lambda kept, _: sorted(kept))
+    probe.divergence = lambda kept: scores[tuple(kept)]
+    assert choose_layers(probe, 2) == [0, 1] and swap_layers(probe, [0, 1]) == [1, 2]
 
 
 @pytest.mark.parametrize("window", [0, 8])

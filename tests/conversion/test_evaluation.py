@@ -34,7 +34,7 @@ def test_the_figures_are_the_plain_ones(converted, source, tmp_path, device):
     ]
     actual = [result.model.perplexity, result.teacher.perplexity, result.model.divergence, result.model.agreement]
     assert actual == pytest.approx(list(map(float, expected)), rel=1e-4)
-    assert result.teacher.cache_bytes == 4 * 2 * 2 * 16 * 4 * 211 > result.model.cache_bytes
+    assert result.teacher.cache_bytes == 4 * 2 * 2 * 16 * 4 * 199 > result.model.cache_bytes
 
 
 class Reader:
@@ -67,7 +67,7 @@ def test_the_command_writes_figures_and_a_heat_map(converted, source, tmp_path):
     result = command(
         "evaluate", converted, "--teacher", source, "--lengths", "700,800", "--trials", 3, "--out", tmp_path / "figures"
     )
-    for part in ("KL from the teacher", "Top-1", "4 keys in 700 tokens", "Cache after 800", "80-100%", "teacher wrote"):
+    for part in ("KL from the teacher", "Top-1", "4 keys in 700 tokens", "Cache after 188", "80-100%", "teacher wrote"):
         assert part in result.output
     saved = json.loads((tmp_path / "figures/evaluation.json").read_text())
     assert [sum(cell["tried"]) for cell in saved["teacher"]["recall"]] == [3] * 4

@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -96,10 +97,15 @@ def test_what_is_frozen_keeps_the_sources_bits(small, source, tmp_path, device, 
         "--device",
         device,
     )
-    assert all(word in result.output for word in ("Writing text", "Aligning layers", "Distilling", "loss="))
+    assert result.exit_code == 0
     converted = weights(tmp_path / "out")
     changed = {name for name, weight in weights(source).items() if not torch.equal(weight, converted[name])}
     assert changed == {name for name in weights(source) if (".layers." if small else ".0.self_attn") in name}
+
+
+def test_progress_shows_stage_loss_and_time_left(source, tmp_path):
+    shown = command("convert", source, tmp_path / "out", "--tokens", 2560, "--device", "cpu").output
+    assert "Writing text" in shown and "Aligning layers" in shown and re.search(r"Distilling.*<\d\d:\d\d.*loss=", shown)
 
 
 def test_parts_and_checkpointing_change_only_the_rounding(source, tmp_path, monkeypatch):

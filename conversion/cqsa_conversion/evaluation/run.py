@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.devices import choose_device, has_bf16, widest_dtype
-from cqsa_conversion.evaluation.measures import costs, predictions
+from cqsa_conversion.evaluation.measures import TIMED_TOKENS, costs, predictions
 from cqsa_conversion.evaluation.recall import DEPTHS, found_by_depth, make_trials, shortest_trial
 from cqsa_conversion.evaluation.report import Cell, Evaluation, Figures
 from cqsa_conversion.loading import load_config, load_model, load_tokenizer
@@ -55,7 +55,8 @@ class Effort(NamedTuple):
             raise ConversionError(f"Recall trials need --lengths of {shortest[KEYS[-1]]} or more; got {min(lengths)}.")
         lengths = sorted(set(lengths or (min(length, config.max_position_embeddings) for length in usual_lengths)))
         cells = [(length, keys) for length in lengths for keys in KEYS if trials and length >= shortest[keys]]
-        return cls(tokens, lengths[-1], cells, trials)
+        # The timed tokens follow the prompt, and need positions too.
+        return cls(tokens, max(min(lengths[-1], config.max_position_embeddings - TIMED_TOKENS), 1), cells, trials)
 
 
 class Text(NamedTuple):

@@ -3,13 +3,14 @@
 The evaluation words its facts differently.
 """
 
+import itertools
 import random
 import string
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from cqsa_conversion.text.rows import encode, encode_answer
+from cqsa_conversion.text.rows import ROW_TOKENS, encode, encode_answer
 
 # A fact, and a cue that its value follows.
 FORMS = (
@@ -21,6 +22,7 @@ FORMS = (
     ("Note that {key} uses {thing} {value} from now on.", "To repeat: {key} uses {thing}"),
 )
 THINGS = ("account", "badge", "order number", "ticket", "licence plate", "call sign", "serial number", "password")
+# A row gets one set of facts and quotes for every ROW_TOKENS.
 FACT_COUNTS = (1, 2, 4, 6, 10)
 # A quote can be foreseen once its first few tokens have said which it is.
 QUOTES, QUOTE_TOKENS, CUE_TOKENS = 3, 12, 4
@@ -37,8 +39,9 @@ def with_drills(
     text: list[int], tokenizer: PreTrainedTokenizerBase, words: list[str], rng: random.Random
 ) -> tuple[list[int], list[bool]]:
     """A row as long as `text`, and whether the token after each of its tokens belongs to an answer."""
-    spare, facts = int(len(text) * LARGEST_SHARE) - QUOTES * QUOTE_TOKENS, []
-    for fact, cue, answer in _facts(tokenizer, words, rng):
+    sets = max(len(text) // ROW_TOKENS, 1)
+    spare, facts = int(len(text) * LARGEST_SHARE) - sets * QUOTES * QUOTE_TOKENS, []
+    for fact, cue, answer in itertools.chain(*(_facts(tokenizer, words, rng) for _ in range(sets))):
         if (size := len(fact) + len(cue) + len(answer)) <= spare:
             spare -= size
             facts.append((fact, cue, answer))
@@ -55,7 +58,7 @@ def with_drills(
     for fact, cue, answer in facts:
         place = rng.choice(places)
         inserts += [Insert(place, fact), Insert(after(place), cue + answer, len(answer))]
-    for _ in range(QUOTES):
+    for _ in range(sets * QUOTES):
         end = rng.choice(places)
         inserts.append(Insert(after(end), text[end - QUOTE_TOKENS : end], QUOTE_TOKENS - CUE_TOKENS))
 
