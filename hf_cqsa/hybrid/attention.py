@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama.modeling_llama import LlamaAttention, eager_attention_forward
+from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXRotaryEmbedding
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding, eager_attention_forward
 
 from cqsa_kernels.pointwise import rotate
 from hf_cqsa.hybrid.config import CQSAHybridConfig
@@ -15,6 +16,12 @@ from hf_cqsa.hybrid.norm import RMSNorm
 
 if TYPE_CHECKING:
     from hf_cqsa.hybrid.replay.recording import Recording
+
+
+class RotaryEmbedding(LlamaRotaryEmbedding):
+    """Llama's own honours `partial_rotary_factor` only for the scaled kinds of RoPE."""
+
+    compute_default_rope_parameters = staticmethod(GPTNeoXRotaryEmbedding.compute_default_rope_parameters)
 
 
 class ProjectedAttention(LlamaAttention):

@@ -14,15 +14,16 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
+from cqsa_kernels.dispatch import accumulation_dtype
 from hf_cqsa.compat import CACHE, CACHE_NAMES
 from hf_cqsa.hybrid import inputs
-from hf_cqsa.hybrid.attention import FullAttention
+from hf_cqsa.hybrid.attention import FullAttention, RotaryEmbedding
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.hub import InstalledCode
 from hf_cqsa.hybrid.layer import CQSAHybridLayer
 from hf_cqsa.hybrid.mixer import CausalConv, Mamba2Mixer, random_a_log, random_dt_bias
 from hf_cqsa.hybrid.mlp import Router
-from hf_cqsa.hybrid.norm import RMSNorm
+from hf_cqsa.hybrid.norm import residual_norm
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.replay.session import forget, replayed
 from hf_cqsa.modules import has_activated_lora
@@ -81,8 +82,8 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id)
         self.layers = nn.ModuleList(CQSAHybridLayer(config, index) for index in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.rotary_emb = LlamaRotaryEmbedding(config)
+        self.norm = residual_norm(config)
+        self.rotary_emb = RotaryEmbedding(config)
         self.gradient_checkpointing = False
         self.post_init()
 
@@ -137,6 +138,8 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         **kwargs: Any,
     ) -> Tensor:
         rotation = self._rotation(hidden_states, position_ids, rotary, recording)
+        if self.config.residual_in_fp32:
+            hidden_states = hidden_states.to(accumulation_dtype(hidden_states.dtype))
         for number, layer in enumerate(self.layers, 1):
             last_unread = unread and number == len(self.layers)
             hidden_states = layer(hidden_states, rotation=rotation, recording=recording, unread=last_unread, **kwargs)
@@ -173,6 +176,7 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         if pinned is not None:
             return LlamaRotaryEmbedding.forward(pinned, like, position_ids)
         if recording is not None and self.rotary_emb.rope_type in DYNAMIC_ROPE:
-            rotary, results = self.rotary_emb, like.new_zeros(2, *position_ids.shape, self.config.head_dim)
+            rotary = self.rotary_emb
+            results = like.new_zeros(2, *position_ids.shape, 2 * len(rotary.inv_freq))
             return recording.gap(lambda **_: rotary(like, position_ids), *results)
         return self.rotary_emb(like, position_ids)

@@ -16,7 +16,7 @@ POSITION_EMBEDDINGS = ("rope", "nope")
 LOWEST_VALUES = {
     "vocab_size": 1,
     "hidden_size": 1,
-    "intermediate_size": 1,
+    "intermediate_size": 0,
     "num_hidden_layers": 1,
     "num_key_value_heads": 1,
     "head_dim": 1,
@@ -38,6 +38,8 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
     """Llama's fields, and:
 
     Args:
+        intermediate_size: As in Llama; 0 gives layers without an MLP, as in Mamba-2.
+        rope_parameters: As in Llama; a "partial_rotary_factor" in it turns only that share of each head, as in Bamba.
         layer_types: "full_attention" or "linear_attention" (Mamba-2) for each layer.
         attn_layer_period: Without `layer_types`, one layer in this many has attention.
         attn_layer_offset: Which layer of each period that is; the last by default.
@@ -50,6 +52,7 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
         local_sinks: Such layers also attend to this many first tokens of the document.
         position_embedding_type: "rope", or "nope" for attention without positions, as in Jamba.
         use_qk_norm: Normalise each head's queries and keys before RoPE, as Qwen3 does.
+        residual_in_fp32: Sum the layers' results in fp32 whatever the model's dtype, as Mamba-2 does.
         num_experts: Experts in each sparse MLP; 1 keeps every MLP dense.
         num_experts_per_tok: How many of them the router picks for a token.
         expert_layer_period: One layer in this many has experts.
@@ -79,6 +82,7 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
     local_sinks: int = 4
     position_embedding_type: str = "rope"
     use_qk_norm: bool = False
+    residual_in_fp32: bool = False
     num_experts: int = 1
     num_experts_per_tok: int = 2
     expert_layer_period: int = 2
@@ -106,6 +110,10 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
         if self.mamba_d_head is None:
             self.mamba_d_head = self.head_dim
         self.auto_map = hub.auto_map()
+
+    @property
+    def rotary_share(self) -> float:
+        return self.rope_parameters.get("partial_rotary_factor", 1.0)
 
     def has_experts(self, layer: int) -> bool:
         return self.num_experts > 1 and self._falls_on("expert_layer", layer)
@@ -135,6 +143,8 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
             raise ValueError(
                 f'RoPE needs an even head_dim; got {self.head_dim}. Or set position_embedding_type="nope".'
             )
+        if self.position_embedding_type == "rope" and not 2 <= self.rotary_share * self.head_dim <= self.head_dim:
+            raise ValueError(f"partial_rotary_factor must be between 2 / head_dim and 1; got {self.rotary_share}.")
 
     def validate_experts(self) -> None:
         if self.num_experts <= 1:
@@ -145,6 +155,8 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
             )
         if not any(map(self.has_experts, range(self.num_hidden_layers))):
             raise ValueError("expert_layer_period and expert_layer_offset give no layer experts. Lower one of them.")
+        if not self.intermediate_size:
+            raise ValueError("Experts are MLPs, so they need an intermediate_size above 0. Or set num_experts=1.")
         if self.mlp_bias:
             raise ValueError("Experts have no biases. Set mlp_bias=False, or num_experts=1.")
 

@@ -13,7 +13,7 @@ from hf_cqsa.hybrid.attention import FullAttention
 from hf_cqsa.hybrid.config import ATTENTION, CQSAHybridConfig
 from hf_cqsa.hybrid.mixer import Mamba2Mixer
 from hf_cqsa.hybrid.mlp import MLP, SparseExperts
-from hf_cqsa.hybrid.norm import RMSNorm
+from hf_cqsa.hybrid.norm import residual_norm
 from hf_cqsa.hybrid.state import CarriedState, LayerState, State
 from hf_cqsa.hybrid.tokens import Piece
 from hf_cqsa.hybrid.window import LocalWindow
@@ -31,14 +31,18 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
         super().__init__()
         assert config.layer_types is not None
         self.layer_idx = layer_idx
-        self.input_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.input_layernorm = residual_norm(config)
         self.self_attn: nn.Module | None
         if config.layer_types[layer_idx] == ATTENTION:
             self.self_attn, self.mamba = FullAttention(config, layer_idx), None
         else:
             self.self_attn = LocalWindow(config, layer_idx) if config.local_window else None
             self.mamba = Mamba2Mixer(config)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mlp: nn.Module | None
+        if not config.intermediate_size:
+            self.mlp = None
+            return
+        self.post_attention_layernorm = residual_norm(config)
         self.mlp = SparseExperts(config) if config.has_experts(layer_idx) else MLP(config)
 
     def forward(
@@ -68,6 +72,8 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
             hidden_states = hidden_states + self._mix(
                 self.input_layernorm(hidden_states), rotation, pieces, past, recording, kwargs
             )
+            if self.mlp is None:
+                return hidden_states
             return hidden_states + self.mlp(self.post_attention_layernorm(hidden_states))
 
     def _mix(

@@ -34,6 +34,8 @@ class Footprint(NamedTuple):
     @classmethod
     def of(cls, config: PreTrainedConfig, weight_size: int, size: int) -> "Footprint":
         """Elements of the residual stream take `weight_size` bytes, and those that autocast narrows take `size`."""
+        if getattr(config, "residual_in_fp32", False):
+            weight_size = max(weight_size, 4)
         hidden, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
         head_dim = getattr(config, "head_dim", None) or hidden // heads
         queries, kv = heads * head_dim, 2 * config.num_key_value_heads * head_dim

@@ -79,6 +79,7 @@ def pointwise(dtype):
 
     q, angles = torch.empty(1, 9, 4, 64, dtype=dtype, requires_grad=True), torch.empty(1, 9, 64)
     swiglu(*rotate(q, q, angles, angles)).sum().backward()
+    rotate(q, q, angles[..., :32], angles[..., :32])
 
 
 def vector(dtype):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from torch.nn.functional import silu
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
 from cqsa_kernels.pointwise import rotate, swiglu
 from oracles import assert_matches
@@ -15,10 +15,12 @@ def test_swiglu(shape, device, dtype):
     assert_matches(swiglu, lambda gate, up: silu(gate) * up, {"gate": gate, "up": up}, dtype)
 
 
-@pytest.mark.parametrize(("heads", "dim", "angle_rows"), [(3, 24, 1), (21, 128, 2)])
-def test_rotation_is_llamas(heads, dim, angle_rows, device, dtype):
+@pytest.mark.parametrize(
+    ("heads", "dim", "width", "angle_rows"), [(3, 24, 24, 1), (21, 128, 128, 2), (21, 128, 64, 1), (3, 24, 6, 2)]
+)
+def test_rotation_is_transformers(heads, dim, width, angle_rows, device, dtype):
     q, k = torch.randn(2, 5, heads + heads // 3, dim).to(device, dtype).split([heads, heads // 3], 2)
-    angles = (torch.rand(angle_rows, 5, dim // 2) * 7).repeat(1, 1, 2)
+    angles = (torch.rand(angle_rows, 5, width // 2) * 7).repeat(1, 1, 2)
     cos, sin = (x.to(device, dtype) for x in (angles.cos(), angles.sin()))
     assert_matches(
         lambda q, k: rotate(q, k, cos, sin),

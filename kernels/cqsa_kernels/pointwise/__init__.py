@@ -16,7 +16,10 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Llama's RoPE on [batch, length, heads, dim]. cos and sin are [batch or 1, length, dim], with equal halves."""
+    """Llama's RoPE on the first `width` channels of [batch, length, heads, dim].
+
+    cos and sin are [batch or 1, length, width], with equal halves.
+    """
     return (rotation.rotate if _on_kernel(q, k) else twin.rotate)(q, k, cos, sin)
 
 
