@@ -1,0 +1,43 @@
+"""Older releases of Transformers normalise a mixer's whole width, where Mamba-2 normalises each group.
+
+They give wrong logits for several groups, and say nothing.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.utils import CONFIG_NAME
+
+from cqsa_conversion.stock.saving import write_json
+
+FIRST_WITH_GROUPED_NORM = "5.23.0"
+
+
+def shut_out_older_releases(folder: Path, fields: dict[str, Any]) -> None:
+    """Transformers reads the latest of the `configuration_files` that is no later than itself."""
+    reason = f"several Mamba groups need transformers>={FIRST_WITH_GROUPED_NORM}"
+    # The Auto classes stumble over the first field and the model's own class over the second. Both errors quote it.
+    versions = {
+        "config.0.0.0.json": fields | {"model_type": reason, "hidden_size": reason},
+        f"config.{FIRST_WITH_GROUPED_NORM}.json": fields,
+    }
+    for name, version in versions.items():
+        write_json(folder / name, version)
+    write_json(folder / CONFIG_NAME, fields | {"configuration_files": list(versions)})
+
+
+class _NormByGroup(nn.Module):
+    def __init__(self, stock: nn.Module, groups: int) -> None:
+        super().__init__()
+        self.weight, self.eps, self.groups = stock.weight, stock.variance_epsilon, groups
+
+    def forward(self, y: Tensor, gate: Tensor) -> Tensor:
+        gated = (y * nn.functional.silu(gate)).unflatten(-1, (self.groups, -1))
+        return nn.functional.rms_norm(gated, gated.shape[-1:], eps=self.eps).flatten(-2) * self.weight
+
+
+def normalise_by_group(mixer: Any) -> None:
+    """Make one stock mixer compute what later releases do, so that it can serve as a reference."""
+    if mixer.n_groups > 1 and not hasattr(mixer.norm, "group_size"):
+        mixer.norm = _NormByGroup(mixer.norm, mixer.n_groups)
