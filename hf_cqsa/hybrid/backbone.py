@@ -125,7 +125,7 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
             # Every run of every segment must use the frequencies that the whole call would choose.
             self.rotary_emb(torch.empty(0, device=tokens.device), call.position_ids.max().view(1, 1))
             pinned = shared["rotary"] = copy.copy(self.rotary_emb)
-            vars(pinned).update(rope_type="default", _buffers=dict(pinned._buffers))
+            pinned.rope_type, pinned._buffers = "default", dict(pinned._buffers)
         return inputs.describe_whole(self.config, tokens, self.dtype, call, shared)
 
     def run_layers(

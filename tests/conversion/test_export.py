@@ -88,6 +88,7 @@ def test_the_folder_is_complete_and_needs_nothing_of_ours(saved, out, monkeypatc
     model, folder = saved()
     export(folder, out)
     assert len(list(out.glob("model-*-of-*.safetensors"))) > 2
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     assert not [path for path in out.iterdir() if path.suffix == ".py" or b"cqsa" in path.read_bytes().lower()]
     assert AutoTokenizer.from_pretrained(out)("5 17").input_ids == [5, 17]
     assert GenerationConfig.from_pretrained(out).temperature == 0.25

@@ -68,6 +68,8 @@ def test_one_recording_serves_every_length(layers, window, device, counts):
         {"position_embedding_type": "nope"},
         {"use_qk_norm": True},
         {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}, "max_position_embeddings": 9},
+        {"partial_rotary_factor": 0.5, "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+        {"intermediate_size": 0, "residual_in_fp32": True, "layers": "mm"},
         {"attn_implementation": "sdpa"},
         {"attn_implementation": "eager"},
         {"num_experts": 4, "experts_implementation": "batched_mm"},

@@ -48,8 +48,9 @@ def _logits(model: PreTrainedModel, ids: Tensor, positions: Tensor, dtype: torch
             stored[weight], weight.data = weight.data, weight.data.to(dtype).float()
 
     def restore(*_: object) -> None:
-        while stored:
-            weight, weight.data = stored.popitem()
+        for weight, data in stored.items():
+            weight.data = data
+        stored.clear()
 
     backbone = model.base_model
     blocks = {*backbone.children(), *backbone.layers, model.lm_head} - {backbone.layers}

@@ -28,7 +28,7 @@ def shut_out_older_releases(folder: Path, fields: dict[str, Any]) -> None:
 
 
 class _NormByGroup(nn.Module):
-    def __init__(self, stock: nn.Module, groups: int) -> None:
+    def __init__(self, stock: Any, groups: int) -> None:
         super().__init__()
         self.weight, self.eps, self.groups = stock.weight, stock.variance_epsilon, groups
 

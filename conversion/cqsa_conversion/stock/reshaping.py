@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cqsa_kernels.mixer import Shape
 from hf_cqsa import CQSAHybridConfig, CQSAHybridForCausalLM
+from hf_cqsa.hybrid.mixer import Mamba2Mixer
 
 Tensors = dict[str, Tensor]
 
@@ -18,7 +19,7 @@ def reshaped_tensors(
     yield "model.embed_tokens.weight", model.model.embed_tokens.weight.data
     for index, layer in enumerate(model.model.layers):
         tensors = layer.state_dict()
-        if layer.mamba is not None and copies > 1:
+        if isinstance(layer.mamba, Mamba2Mixer) and copies > 1:
             mixer = _widened(layer.mamba.state_dict(), layer.mamba.shape, copies)
             tensors |= {f"mamba.{name}": tensor for name, tensor in mixer.items()}
         if for_granite:

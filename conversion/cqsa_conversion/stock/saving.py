@@ -25,10 +25,13 @@ def write_companions(folder: Path, model: PreTrainedModel, tokenizer: PreTrained
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Holds one shard at a time, where the libraries' writers want every tensor at once."""
-    written, total = [], 0
+    written: list[tuple[Path, list[str]]] = []
+    total = 0
     for shard in _shards(tensors):
         path = folder / f"model-{len(written) + 1:05}"
         save_file(shard, path, {"format": "pt"})
+        # safetensors leaves its files private, and a server often runs as another user.
+        path.chmod(folder.stat().st_mode & 0o666)
         written.append((path, list(shard)))
         total += sum(tensor.nbytes for tensor in shard.values())
     if len(written) == 1:
