@@ -145,6 +145,7 @@ def test_the_check_notices_a_wrong_config(fault, saved, out, monkeypatch):
         (ALL_EXPERTS | {"rope_parameters": HALF_ROPE}, None, "experts.*partial_rotary_factor"),
         ({"mlp_bias": True}, "granitemoehybrid", "mlp_bias. Export as bamba"),
         ({"mamba_n_heads": 5, "mamba_d_head": 7}, None, "48 copies"),
+        ({"layers": "mm"}, None, "no attention layer.*mamba2 cannot hold MLPs"),
         ({}, "jamba", "one of"),
     ],
 )

@@ -18,7 +18,7 @@ TOLERANCE = 1e-3
 
 
 def logit_difference(hybrid: PreTrainedModel, stock: PreTrainedModel) -> float:
-    """The largest difference, as a share of the largest logit. Raises if it is more than rounding explains."""
+    """The RMS difference over the RMS logit. Raises if it is more than rounding explains."""
     for module in list(stock.modules()):
         if hasattr(module, "A_log"):
             module.chunk_size = CHUNK
@@ -29,10 +29,10 @@ def logit_difference(hybrid: PreTrainedModel, stock: PreTrainedModel) -> float:
     ours, theirs = (_logits(model, ids, positions, stock.dtype) for model in (hybrid, stock))
     if not ours.isfinite().all():
         raise ConversionError("The model's logits are not finite, so nothing was written. Check its weights.")
-    difference = float((ours - theirs).abs().max() / ours.abs().max())
+    difference = float((ours - theirs).norm() / ours.norm())
     if not difference <= TOLERANCE:
         raise ConversionError(
-            f"The logits of {type(stock).__name__} differ from the hybrid's by {difference:.2g} of the largest, so "
+            f"The logits of {type(stock).__name__} differ from the hybrid's by {difference:.2g} of their size, so "
             "nothing was written. One of them has a setting that the other ignores: keep the model as it is."
         )
     return difference

@@ -18,7 +18,7 @@ from hf_cqsa import CQSAHybridConfig
 
 class ExportReport(NamedTuple):
     model_class: str
-    logit_difference: float  # the largest, as a share of the largest logit
+    logit_difference: float  # RMS, relative to the logits'
     notes: list[str]  # sentences for the user
 
 

@@ -25,7 +25,7 @@ MAMBA2_POSITIONS = 2**20
 class ImportReport(NamedTuple):
     attention_layers: list[int]
     layers: int
-    logit_difference: float  # the largest, as a share of the largest logit
+    logit_difference: float  # RMS, relative to the logits'
 
 
 def import_stock(source: str | Path, out: str | Path, *, trust_remote_code: bool = False) -> ImportReport:

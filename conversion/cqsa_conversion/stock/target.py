@@ -43,7 +43,10 @@ def choose_target(config: CQSAHybridConfig, model_type: str | None) -> Target:
         f"Each mixer's heads are stored {copies} times, to make it {expand} times as wide as the model.": copies > 1,
         "Do not use it in llama.cpp, whose converter turns off this architecture's RoPE.": loses_rope,
         f"llama.cpp cannot load mixers of expand {expand}.": expand != USUAL_EXPAND and not loses_rope,
-        "vLLM has no attention biases for Bamba.": architecture is BAMBA and config.attention_bias,
+        f"vLLM dropped Bamba after 0.23; for later releases, export as {GRANITE.model_type}.": (
+            architecture is BAMBA and GRANITE.model_type in able
+        ),
+        "Do not use it in vLLM, whose Bamba has no attention biases.": architecture is BAMBA and config.attention_bias,
     }
     grouped = config.mamba_n_groups > 1 and _has(config, RECURRENT)
     fields = _fields(config, architecture, copies, expand)
@@ -76,14 +79,16 @@ def _obstacles_to_all(config: CQSAHybridConfig) -> list[str]:
 
 def _obstacles_by_type(config: CQSAHybridConfig) -> dict[str, list[str]]:
     attends, has_mlps = _has(config, ATTENTION), config.intermediate_size > 0
+    # Without an attention layer the stock hybrids load, but their `generate` fails.
+    of_both = {"layers without an MLP": not has_mlps, "a model with no attention layer": not attends}
     obstacles = {
         BAMBA.model_type: {
-            "layers without an MLP": not has_mlps,
+            **of_both,
             "experts": config.num_experts > 1,
             "attention without RoPE": attends and not _turns(config),
         },
         GRANITE.model_type: {
-            "layers without an MLP": not has_mlps,
+            **of_both,
             "mlp_bias": config.mlp_bias,
             "a partial_rotary_factor": _turns(config) and config.rotary_share < 1,
         },
