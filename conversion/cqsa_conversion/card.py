@@ -47,10 +47,13 @@ class Origin(NamedTuple):
         files = filter_repo_objects(sorted(folder.iterdir()), allow_patterns=LICENCE_FILES, key=lambda path: path.name)
         return cls(display_name(source), on_hub, stated, list(filter(Path.is_file, files)))
 
-    def write_card(self, folder: Path, body: str) -> None:
-        """With the source's licence, and its files."""
+    def copy_licence(self, folder: Path) -> None:
         for path in self.licence_files:
             shutil.copyfile(path, folder / path.name)
+
+    def write_card(self, folder: Path, body: str) -> None:
+        """With the source's licence, and its files."""
+        self.copy_licence(folder)
         header = ModelCardData(
             base_model=self.name if self.on_hub else None,
             library_name="transformers",

@@ -52,8 +52,9 @@ def _reported(refusal: type[Exception] = ConversionError) -> Iterator[None]:
 
 @app.command()
 def convert(
+    context: typer.Context,
     source: Annotated[
-        str, typer.Argument(help="A Llama, Mistral or Qwen checkpoint: a folder, or a model on the Hub.")
+        str, typer.Argument(help="A Llama, Mistral, Qwen, Bamba or Mamba-2 checkpoint: a folder, or on the Hub.")
     ],
     out: Annotated[Path, typer.Argument(help="A new or empty folder for the hybrid.")],
     attention_ratio: Annotated[
@@ -90,7 +91,12 @@ def convert(
 
         # Importing torch takes seconds, which --help and a mistyped option should not wait for.
         from cqsa_conversion import convert as conversion
+        from cqsa_conversion.loading import load_config
+        from cqsa_conversion.stock import IMPORTABLE_TYPES
+        from cqsa_conversion.weights import FAMILIES
 
+        if load_config(source, [*FAMILIES, *IMPORTABLE_TYPES]).model_type in IMPORTABLE_TYPES:
+            return _import(context, source, out, trust_remote_code)
         report = conversion.convert(
             source,
             out,
@@ -113,6 +119,36 @@ def convert(
     typer.echo(f"Wrote {out}, with attention in {len(kept)} of {report.layers} layers: {kept}.")
     if window == 0 and not report.tokens and len(kept) < report.layers:
         typer.echo("Without a window, the new layers are only a starting point: train the model before you use it.")
+
+
+def _import(context: typer.Context, source: str, out: Path, trust_remote_code: bool) -> None:
+    from cqsa_conversion.stock import import_stock
+
+    options = (each for each in context.command.params if each.name not in ("source", "out", "trust_remote_code"))
+    if given := [each.opts[0] for each in options if context.params[each.name or ""] not in (each.default, ())]:
+        raise ConversionError(f"{source} is a hybrid already, and is taken as it is. Leave out {', '.join(given)}.")
+    report = import_stock(source, out, trust_remote_code=trust_remote_code)
+    typer.echo(f"Wrote {out}, with the same weights. Its logits differ by {report.logit_difference:.1e} of their size.")
+
+
+@app.command()
+def export(
+    model: Annotated[str, typer.Argument(help="A hybrid without a local window: a folder, or a model on the Hub.")],
+    out: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    architecture: Annotated[
+        str | None, typer.Option(help="bamba, granitemoehybrid or mamba2.  [default: the first that can hold it]")
+    ] = None,
+) -> None:
+    """Write a hybrid as a stock checkpoint, which loads without this package."""
+    with _reported():
+        from cqsa_conversion import stock
+
+        report = stock.export(model, out, architecture=architecture)
+    typer.echo(
+        f"Wrote {out} as {report.model_class}. Its logits differ by {report.logit_difference:.1e} of their size."
+    )
+    for note in report.notes:
+        typer.echo(note)
 
 
 @app.command()

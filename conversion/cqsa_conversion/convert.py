@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils import GENERATION_CONFIG_NAME
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.card import Origin, describe
@@ -21,6 +20,7 @@ from cqsa_conversion.loading import load_config, load_model, load_tokenizer
 from cqsa_conversion.output import check_unused, new_folder
 from cqsa_conversion.progress import say
 from cqsa_conversion.recipe import DEFAULT_RATIO, DEFAULT_TOKENS, DEFAULT_WINDOW, Recipe
+from cqsa_conversion.saving import write_companions
 from cqsa_conversion.stages import Stages
 from cqsa_conversion.teacher import Teacher, check_expressible
 from cqsa_conversion.text.files import read_tokens
@@ -86,9 +86,7 @@ def convert(
         with new_folder(out, scratch_in=work.folder) as folder:
             with work.writing():
                 model.save_pretrained(folder)
-                # As it is: `save_pretrained` can refuse settings that the source loads and runs with.
-                stored.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
-                tokenizer.save_pretrained(folder)
+                write_companions(folder, stored, tokenizer)
             del model
             evaluation = measure([ready(load_model(folder), device), ready(stored, device)], tokenizer, text, effort)
             with work.writing():

@@ -9,8 +9,8 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BambaForCausalLM, GenerationConfig, LlamaConfig
 
-from cqsa_conversion import ConversionError
-from cqsa_conversion.stock import export, exporting, saving
+from cqsa_conversion import ConversionError, saving
+from cqsa_conversion.stock import export, exporting
 from cqsa_conversion.stock.releases import FIRST_WITH_GROUPED_NORM
 from tiny import assert_same, hybrid, token_ids, word_tokenizer
 

@@ -10,6 +10,7 @@ from cqsa_conversion import ConversionError
 from cqsa_conversion.stock import export, import_stock
 from cqsa_conversion.stock.releases import normalise_by_group
 from hf_cqsa import CQSAHybridForCausalLM
+from teachers import command
 from tiny import SIZES, assert_same, randomised, token_ids, word_tokenizer
 
 COMMON = {name: SIZES[name] for name in ("vocab_size", "hidden_size", "pad_token_id", "bos_token_id", "eos_token_id")}
@@ -148,3 +149,15 @@ def test_a_missing_tokenizer_is_refused(family, source, out):
         path.unlink()
     with pytest.raises(ConversionError, match="tokenizer"):
         import_stock(source, out)
+
+
+def test_the_commands_go_there_and_back_with_the_licence(source, out, tmp_path):
+    stock, ids, back = save_stock(source, "bamba"), token_ids("cpu", 1, 9), tmp_path / "back"
+    (source / "LICENSE").write_text("Terms")
+    refused = command("convert", source, out, "--tokens", 0, "--window", 8)
+    assert refused.exit_code == 1 and "Leave out --window, --tokens" in refused.output
+    assert "same weights" in command("convert", source, out).output
+    assert "as BambaForCausalLM" in command("export", out, back).output
+    assert_same(AutoModelForCausalLM.from_pretrained(back)(ids).logits, stock(ids).logits)
+    assert (back / "LICENSE").read_text() == "Terms"
+    assert "must be one of" in command("export", out, tmp_path / "other", "--architecture", "jamba").output

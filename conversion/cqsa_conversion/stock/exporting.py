@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from transformers.utils import CONFIG_NAME
 
+from cqsa_conversion.card import Origin
+from cqsa_conversion.loading import load_config, load_model, load_tokenizer
 from cqsa_conversion.output import new_folder
+from cqsa_conversion.saving import write_companions, write_json, write_weights
 from cqsa_conversion.stock.architectures import GRANITE
 from cqsa_conversion.stock.check import logit_difference
-from cqsa_conversion.stock.loading import load_config, load_model, load_tokenizer
 from cqsa_conversion.stock.releases import FIRST_WITH_GROUPED_NORM, shut_out_older_releases
 from cqsa_conversion.stock.reshaping import reshaped_tensors
-from cqsa_conversion.stock.saving import write_companions, write_json, write_weights
 from cqsa_conversion.stock.target import choose_target
 from hf_cqsa import CQSAHybridConfig
 
@@ -34,6 +35,7 @@ def export(model: str | Path, out: str | Path, *, architecture: str | None = Non
         tensors = reshaped_tensors(hybrid, target.copies, target.architecture is GRANITE)
         write_weights(folder, ((target.architecture.stock_name(name), tensor) for name, tensor in tensors))
         write_companions(folder, hybrid, tokenizer)
+        Origin.of(str(model)).copy_licence(folder)
         fields = target.fields | {
             "dtype": str(hybrid.dtype).removeprefix("torch."),
             # A checkpoint whose head differs from its embeddings loads untied, whatever its config says.

@@ -8,12 +8,13 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig
 
 from cqsa_conversion import ConversionError
+from cqsa_conversion.card import Origin
+from cqsa_conversion.loading import load_config, load_model, load_tokenizer
 from cqsa_conversion.output import new_folder
+from cqsa_conversion.saving import write_companions, write_weights
 from cqsa_conversion.stock.architectures import ARCHITECTURES, BAMBA, MAMBA2, SILU
 from cqsa_conversion.stock.check import logit_difference
-from cqsa_conversion.stock.loading import load_config, load_model, load_tokenizer
 from cqsa_conversion.stock.reshaping import reshaped_tensors
-from cqsa_conversion.stock.saving import write_companions, write_weights
 from hf_cqsa import CQSAHybridConfig
 from hf_cqsa.hybrid.config import ATTENTION
 
@@ -47,6 +48,7 @@ def import_stock(source: str | Path, out: str | Path, *, trust_remote_code: bool
         write_companions(folder, hybrid, tokenizer)
         hybrid.config.architectures = [type(hybrid).__name__]
         hybrid.config.save_pretrained(folder)
+        Origin.of(str(source)).write_card(folder, "It has the base model's weights, unchanged.")
         del hybrid
         difference = logit_difference(load_model(folder), load_model(source, trust_remote_code))
     attention_layers = [layer for layer, kind in enumerate(stock.layer_types) if kind == ATTENTION]

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME
 
-from cqsa_conversion.stock.saving import write_json
+from cqsa_conversion.saving import write_json
 
 FIRST_WITH_GROUPED_NORM = "5.23.0"
 

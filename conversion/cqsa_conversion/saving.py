@@ -30,8 +30,6 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     for shard in _shards(tensors):
         path = folder / f"model-{len(written) + 1:05}"
         save_file(shard, path, {"format": "pt"})
-        # safetensors leaves its files private, and a server often runs as another user.
-        path.chmod(folder.stat().st_mode & 0o666)
         written.append((path, list(shard)))
         total += sum(tensor.nbytes for tensor in shard.values())
     if len(written) == 1:
