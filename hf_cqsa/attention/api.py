@@ -1,12 +1,15 @@
 """`attention` and `plan`: the checked public calls."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from cqsa_kernels.attention.rule import UNBOUNDED
-from hf_cqsa.attention import native, planner
+from hf_cqsa.attention import native, planner, sharing
 from hf_cqsa.attention.attend import attend, make_call
 from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.layout import is_token_major
@@ -39,6 +42,7 @@ def attention(
     schedule: str | None = None,
     quorum_size: int | None = None,
     depth: int | None = None,
+    group: ProcessGroup | None = None,
 ) -> Tensor:
     """Exact attention within a memory budget, with the layout and meaning of `scaled_dot_product_attention`.
 
@@ -63,18 +67,20 @@ def attention(
         schedule: "cqs" or "rectangles", to pin how the sequence is cut.
         quorum_size: Pins CQS with this many chunks: 3, 7, 13, 21, 31, 57, 73, 91 or 133.
         depth: Pins CQS with this many levels of division.
+        group: Ranks that share the tasks. Each passes the same inputs, and gets the whole result and gradients.
 
     Returns:
         [batch, heads, queries, value_dim], where the inputs live. A query that sees no key gets zeros.
     """
     # Describing a short call takes as long as running it, so one with no options tries PyTorch's kernels first.
     bare = attn_mask is memory_budget is window is seq_idx is softcap is sinks is out is device is None
-    bare = bare and schedule is quorum_size is depth is scale is None and not (dropout_p or query_offset)
+    bare = bare and schedule is quorum_size is depth is scale is group is None and not (dropout_p or query_offset)
     if bare and _runs_as_given(q, k, v, enable_gqa):
         result = native.attend_directly(q, k, v, is_causal, None, None)
         if result is not None:
             return result
-    call = _checked_call(
+    describe = functools.partial(
+        _runnable_call,
         q,
         k,
         v,
@@ -94,13 +100,15 @@ def attention(
         schedule=schedule,
         quorum_size=quorum_size,
         depth=depth,
+        group=group,
     )
-    if q.is_meta or (call.device.type == "cuda" and not q.is_cuda and not torch.cuda.is_available()):
-        raise ValueError(f"Cannot compute on {call.device} from tensors on {q.device} here; `plan` takes such a call.")
+    target = None if out is None else _four_axes(out)
+    if group is None:
+        result = attend(describe(), target)
+    else:
+        result = torch.compiler.disable(_attend_together)(group, describe, target)
     if out is not None:
-        attend(call, _four_axes(out))
         return out
-    result = attend(call)
     return result if q.dim() == 4 else result.view(*q.shape[:-1], v.shape[-1])
 
 
@@ -108,6 +116,7 @@ def plan(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Plan:
     """What `attention` would do with the same arguments. It runs nothing.
 
     Meta tensors stand for inputs in host memory. `device="cuda"` plans for an H100 on a machine without a GPU.
+    `group` may be a number of ranks.
     """
     # Describing a call draws its dropout seeds.
     with torch.random.fork_rng([q.device] if q.is_cuda else []):
@@ -117,6 +126,22 @@ def plan(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Plan:
     forward = planner.plan_forward(call.workload(), call.limits)
     backward = planner.plan_pass(forward.work._replace(backward=True), call.limits) if call.differentiable else None
     return Plan(forward, backward)
+
+
+def _attend_together(group: ProcessGroup, describe: Callable[[], Call], out: Tensor | None) -> Tensor:
+    if not isinstance(group, ProcessGroup):
+        raise TypeError(
+            f"group must be a process group that this rank belongs to, such as torch.distributed.group.WORLD or "
+            f"mesh.get_group(name); got {group!r}. Only `plan` takes a number."
+        )
+    return attend(sharing.agreed_call(group, describe), out)
+
+
+def _runnable_call(q: Tensor, *args: Any, **kwargs: Any) -> Call:
+    call = _checked_call(q, *args, **kwargs)
+    if q.is_meta or (call.device.type == "cuda" and not q.is_cuda and not torch.cuda.is_available()):
+        raise ValueError(f"Cannot compute on {call.device} from tensors on {q.device} here; `plan` takes such a call.")
+    return call
 
 
 def _checked_call(
@@ -140,6 +165,7 @@ def _checked_call(
     schedule: str | None = None,
     quorum_size: int | None = None,
     depth: int | None = None,
+    group: ProcessGroup | int | None = None,
 ) -> Call:
     result_shape = (*q.shape[:-1], v.shape[-1])
     q, k, v = _checked_inputs(q, k, v, enable_gqa)
@@ -154,6 +180,8 @@ def _checked_call(
     limits = Limits(parse_size("memory_budget", memory_budget))
     if schedule is not None or quorum_size is not None or depth is not None:
         limits = _pinned(limits, schedule, quorum_size, depth, q.shape[2], k.shape[2])
+    elif group is not None:
+        limits = limits._replace(schedule="cqs" if q.shape[2] == k.shape[2] else "rectangles")
     call = make_call(
         q,
         k,
@@ -170,7 +198,9 @@ def _checked_call(
     )
     if out is not None:
         _check_out(out, result_shape, call)
-    return call
+    if group is not None and not (isinstance(group, ProcessGroup) or (isinstance(group, int) and group > 0)):
+        raise ValueError(f"group must be a process group, or for `plan` a positive number of ranks; got {group!r}.")
+    return call if group is None else call._replace(group=group)
 
 
 def _runs_as_given(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from cqsa_kernels.attention.rule import ScoreRule
 from hf_cqsa.attention import native
@@ -28,6 +29,7 @@ class Call(NamedTuple):
     differentiable: bool
     bias_needs_grad: bool
     token_major: bool  # the layout of the result
+    group: ProcessGroup | int | None = None  # the ranks that share the tasks; for a plan, their number will do
 
     def workload(self) -> Workload:
         q, rule = self.q, self.rule
@@ -41,6 +43,8 @@ class Call(NamedTuple):
                     head_mask_bytes += dense.element_size()
                 else:
                     mask_bytes += dense.element_size()
+        ranks = 0 if self.group is None else self.group if isinstance(self.group, int) else self.group.size()
+        keeps_lse = self.differentiable or ranks > 0  # ranks merge by it
         return Workload(
             batch,
             heads,
@@ -61,8 +65,9 @@ class Call(NamedTuple):
             bias_grad_numel=rule.bias.numel() if rule.bias is not None and self.bias_needs_grad else 0,
             sinks_numel=0 if self.sinks is None else self.sinks.numel(),
             dropout=rule.seeds is not None,
-            differentiable=self.differentiable,
-            lse_on_host=on_host and self.differentiable,
+            differentiable=keeps_lse,
+            lse_on_host=on_host and keeps_lse,
+            ranks=ranks,
         )
 
     def trained_extras(self) -> tuple[Tensor | None, Tensor | None]:

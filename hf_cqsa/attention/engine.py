@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from hf_cqsa.attention import executor, planner
+from hf_cqsa.attention import executor, planner, sharing
 from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.planner import PassPlan
 
@@ -17,13 +17,21 @@ Result = TypeVar("Result")
 
 def forward(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     plan = planner.plan_forward(call.workload(), call.limits)
-    return _persevere(call, plan, lambda plan: executor.forward(call, plan, out))
+    if call.group is None:
+        return _persevere(call, plan, lambda plan: executor.forward(call, plan, out))
+    plan, (result, lse) = _persevere(call, plan, lambda plan: sharing.forward(call, plan, out))
+    assert lse is not None
+    sharing.merge(call, plan, result, lse)
+    return result, lse
 
 
 def backward(call: Call, out: Tensor, lse: Tensor, dout: Tensor) -> executor.Gradients:
     work = call.workload()._replace(backward=True, lse_on_host=lse.device.type != call.device.type)
     plan = planner.plan_pass(work, call.limits)
-    return _persevere(call, plan, lambda plan: executor.backward(call, plan, out, lse, dout))
+    if call.group is None:
+        return _persevere(call, plan, lambda plan: executor.backward(call, plan, out, lse, dout))
+    sharing.check_gradient(call, dout)
+    return sharing.add_up(call, *_persevere(call, plan, lambda plan: sharing.backward(call, plan, out, lse, dout)))
 
 
 def _persevere(call: Call, plan: PassPlan, run: Callable[[PassPlan], Result]) -> Result:

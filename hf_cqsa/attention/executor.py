@@ -1,7 +1,7 @@
 """Runs a planned pass: every schedule is a list of tiles, and every tile goes through the same two functions."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.layout import empty_gradient, empty_result
 from hf_cqsa.attention.mask import tile_rule, without_hidden_tiles
 from hf_cqsa.attention.planner import PassPlan
-from hf_cqsa.attention.schedule import Tile, regions
+from hf_cqsa.attention.schedule import Task, Tile, regions
 from hf_cqsa.attention.staging import Lane, Sum, cut, run_tasks
 from hf_cqsa.attention.transfer import Link
 
@@ -32,8 +32,10 @@ class Gradients(NamedTuple):
     sinks: Tensor | None = None
 
 
-def forward(call: Call, plan: PassPlan, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """The output, and the log-sum-exp if a backward pass will need it."""
+def forward(
+    call: Call, plan: PassPlan, out: Tensor | None = None, share: list[Task] | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and the log-sum-exp if it is needed later. `share` are the tasks to run; all by default."""
     work, q, k, v = plan.work, call.q, call.k, call.v
     whole = _runs_whole(call, plan)
     if whole and out is None and (causal := _cudnn_causality(plan, q, k, v, call.rule)) is not None:
@@ -59,18 +61,27 @@ def forward(call: Call, plan: PassPlan, out: Tensor | None = None) -> tuple[Tens
 
     # A sink is a key with a zero value, so it is simply where the merge starts.
     lse_sum = Sum(lse, sum_dtype, (), -torch.inf if call.sinks is None else call.sinks)
-    _run(call, plan, compute, ([q], [_sum_into(out, plan.split.chunks(work)[1]), lse_sum]), ([k, v], []))
+    _run(call, plan, share, compute, ([q], [_sum_into(out, plan.split.chunks(work)[1]), lse_sum]), ([k, v], []))
     return out, lse
 
 
-def backward(call: Call, plan: PassPlan, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+def backward(
+    call: Call,
+    plan: PassPlan,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    share: list[Task] | None = None,
+    earlier: Sequence[Task] = (),
+) -> Gradients:
+    """The `earlier` tasks run on other ranks, and give the sinks' gradient for their queries."""
     work, q, k, v = plan.work, call.q, call.k, call.v
     whole = _runs_whole(call, plan)
     if whole and (causal := _cudnn_causality(plan, q, k, v, call.rule)) is not None:
         return Gradients(*native.cudnn_backward(q, k, v, out, lse, dout, causal, call.rule.scale))
     dq, dk, dv = map(empty_gradient, (q, k, v))
     dbias, dsinks = (None if x is None else torch.zeros_like(x, dtype=lse.dtype) for x in call.trained_extras())
-    seen_by_sinks: set[tuple[range, ...]] = set()
+    seen_by_sinks = {(tile.batch, tile.heads, tile.queries) for task in earlier for tile in task}
 
     def compute(tile: Tile, *operands: Tensor) -> None:
         q, out, lse, dout, dq, k, v, dk, dv = operands
@@ -97,7 +108,7 @@ def backward(call: Call, plan: PassPlan, out: Tensor, lse: Tensor, dout: Tensor)
     else:
         query_chunks, key_chunks = plan.split.chunks(work)
         key_sums = [_sum_into(dk, query_chunks), _sum_into(dv, query_chunks)]
-        _run(call, plan, compute, ([q, out, lse, dout], [_sum_into(dq, key_chunks)]), ([k, v], key_sums))
+        _run(call, plan, share, compute, ([q, out, lse, dout], [_sum_into(dq, key_chunks)]), ([k, v], key_sums))
     return Gradients(dq, dk, dv, dbias, dsinks)
 
 
@@ -136,12 +147,13 @@ def _add_broadcast(total: Tensor, part: Tensor) -> None:
 def _run(
     call: Call,
     plan: PassPlan,
+    share: list[Task] | None,
     compute: Callable[..., None],
     queries: tuple[list[Tensor], list[Sum]],
     keys: tuple[list[Tensor], list[Sum]],
 ) -> None:
     work, split = plan.work, plan.split
-    tasks = without_hidden_tiles(list(plan.tasks()), call.rule.spans)
+    tasks = without_hidden_tiles(list(plan.tasks()), call.rule.spans) if share is None else share
     lanes = (
         Lane(lambda tile: (tile.batch, tile.heads, tile.queries), *queries, call.device),
         Lane(lambda tile: (tile.batch, tile.kv_heads, tile.keys), *keys, call.device),

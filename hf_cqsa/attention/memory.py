@@ -67,7 +67,14 @@ def device_bytes(work: Workload, split: Split) -> int:
         live = side.held * (2 if overlapped else 1)
         waiting = side.chunks - side.held if side.revisited and not split.spills else 0
         total += live * allocated(*side.reads, *side.sums, *side.casts) + waiting * allocated(*side.sums)
-    return total
+    return max(total, allocated(*_call_tensors(work), *_merge_tensors(work, split))) if work.ranks else total
+
+
+def merged_elements(work: Workload, split: Split) -> int:
+    """The most that ranks merge at once: a chunk of one result, with rows that divide between them."""
+    rows = split.rows * split.kv_heads * (work.heads // work.kv_heads) * split.query_chunk + work.ranks
+    key_rows = split.rows * split.kv_heads * split.key_chunk if work.backward else 0
+    return max(rows, key_rows) * (max(work.dim, work.value_dim) + 4)
 
 
 def host_bytes(work: Workload, split: Split) -> int:
@@ -87,6 +94,12 @@ def _call_tensors(work: Workload) -> list[int]:
     if work.backward and work.dtype.itemsize < work.sum_bytes and not work.on_host:
         sizes.append(work.bias_grad_numel * work.sum_bytes)
     return sizes
+
+
+def _merge_tensors(work: Workload, split: Split) -> list[int]:
+    """What ranks send and receive, and the sums of the twin's merge or of the gradients."""
+    elements = merged_elements(work, split)
+    return [elements * work.dtype.itemsize] * 3 + [elements * work.sum_bytes] * 3
 
 
 def _tile_tensors(work: Workload, split: Split) -> list[int]:

@@ -18,6 +18,8 @@ from hf_cqsa.attention.workload import Workload
 MIN_CHUNK = 16
 CHUNK_ALIGNMENT = 128
 MAX_DEPTH = 4
+# With every rank this close to the mean, no two differ by a tenth.
+MAX_IMBALANCE = 0.045
 # Without a budget, tiles that store their scores get this much: larger ones are no faster.
 CPU_SCORE_BYTES, GPU_SCORE_BYTES = 64 * memory.MIB, 1024 * memory.MIB
 
@@ -59,13 +61,17 @@ class PassPlan:
     def tasks(self) -> Iterator[Task]:
         return schedule.tasks(self.work, self.split)
 
+    def shares(self) -> list[list[Task]]:
+        return schedule.deal(self.tasks(), self.work)
+
     def __str__(self) -> str:
         work, split = self.work, self.split
         kind = "one tile" if split.chunks(work) == (1, 1) else "rectangles"
         if split.quorum_size:
             kind = f"CQS of size {split.quorum_size} and depth {split.depth}"
+        where = f"{work.ranks} rank(s) of {work.device.type}" if work.ranks else work.device
         return (
-            f"{'backward' if work.backward else 'forward'} on {work.device}: {self.num_tasks:,} task(s), "
+            f"{'backward' if work.backward else 'forward'} on {where}: {self.num_tasks:,} task(s), "
             f"{kind} for each of {split.groups(work):,} group(s) of batch rows and heads\n"
             f"  tiles of {split.query_chunk:,} queries x {split.key_chunk:,} keys\n"
             f"  {self.peak_device_bytes / memory.MIB:,.2f} MiB of working memory, "
@@ -75,7 +81,10 @@ class PassPlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """What `attention` would do. The figures cover the backward pass too, if the inputs require gradients."""
+    """What `attention` would do. The figures cover the backward pass too, if the inputs require gradients.
+
+    With a group, memory and time are those of each rank.
+    """
 
     forward: PassPlan
     backward: PassPlan | None
@@ -100,6 +109,10 @@ class Plan:
     def tasks(self) -> Iterator[Task]:
         """The forward pass's tasks, lazily; each is a list of tiles."""
         return self.forward.tasks()
+
+    def shares(self) -> list[list[Task]]:
+        """Those tasks, as they are dealt to the ranks of a group."""
+        return self.forward.shares()
 
     def _passes(self) -> list[PassPlan]:
         return [self.forward] if self.backward is None else [self.forward, self.backward]
@@ -188,13 +201,17 @@ def _plan(work: Workload, limits: Limits) -> PassPlan:
     groups = [(rows, work.kv_heads) for rows in _halvings(work.batch, 1)]
     groups += [(1, kv_heads) for kv_heads in _halvings(work.kv_heads, 1)[1:]]
     families = _families(work, limits, groups)
-    if work.on_host:
-        # Copies hide behind compute only if there are several tasks, so even what fits competes on time.
+    if work.on_host or work.ranks:
+        # It takes several tasks to hide copies behind compute, or to occupy ranks, so even what fits must compete.
         families = [itertools.chain.from_iterable(families)]
+
+    def cost(split: Split) -> tuple[float, float]:
+        return max(schedule.imbalance(work, split), MAX_IMBALANCE), timing.seconds(work, split)
+
     for family in families:
         fitting = [split for split in family if memory.device_bytes(work, split) <= limits.budget]
         if fitting:
-            return PassPlan(work, min(fitting, key=lambda split: timing.seconds(work, split)))
+            return PassPlan(work, min(fitting, key=cost))
     raise BudgetTooSmallError(limits.budget, _minimum(work, limits))
 
 

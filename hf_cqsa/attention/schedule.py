@@ -1,6 +1,7 @@
 """Schedules: the tasks into which a call is cut, and the tiles that each task owns. They touch no tensor."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,7 +53,7 @@ class Split:
 
     def is_whole(self, work: Workload) -> bool:
         """Whether a single tile runs on the caller's tensors, with nothing staged."""
-        return self.is_one_tile(work) and not (work.on_host or work.lse_on_host)
+        return self.is_one_tile(work) and not (work.on_host or work.lse_on_host or work.ranks)
 
     def is_accurate(self, work: Workload) -> bool:
         """Whether every sum that the tensor cores keep is short enough."""
@@ -78,6 +79,34 @@ def tasks(work: Workload, split: Split) -> Iterator[Task]:
             )
             if task := [tile for tile in tiles if _within_bounds(tile, work)]:
                 yield task
+
+
+def deal(tasks: Iterable[Task], work: Workload) -> list[list[Task]]:
+    """For each rank, a run of tasks with an equal share of the scores, give or take a tile.
+
+    A task at the end of a run is divided between the two ranks.
+    """
+    tiles = [(number, tile, scores_of(tile, work)) for number, task in enumerate(tasks) for tile in task]
+    total, done = sum(scores for *_, scores in tiles), 0
+    shares: list[list[tuple[int, Tile]]] = [[] for _ in range(max(work.ranks, 1))]
+    for number, tile, scores in tiles:
+        shares[(2 * done + scores) * len(shares) // (2 * total + 1)].append((number, tile))
+        done += scores
+    runs = (itertools.groupby(share, key=lambda each: each[0]) for share in shares)
+    return [[[tile for _, tile in task] for _, task in run] for run in runs]
+
+
+def scores_of(tile: Tile, work: Workload) -> int:
+    return len(tile.batch) * len(tile.heads) * work.visible_pairs(tile.queries, tile.keys)
+
+
+def imbalance(work: Workload, split: Split) -> float:
+    """A bound on how far a rank's scores are from the mean, relative to it."""
+    if work.ranks < 2:
+        return 0.0
+    heads = split.rows * split.kv_heads * (work.heads // work.kv_heads)
+    tile = heads * split.query_chunk * min(split.key_chunk, work.upper - work.lower + 1)
+    return tile * work.ranks / max(work.visible_scores(), 1)
 
 
 def regions(work: Workload, split: Split) -> tuple[list[Region], list[Region]]:

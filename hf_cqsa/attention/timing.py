@@ -9,12 +9,32 @@ from hf_cqsa.attention.workload import Workload
 # FLOP/s, of a forward pass.
 CUDNN_RATE, KERNEL_RATE, FP32_KERNEL_RATE, GPU_TWIN_RATE, CPU_RATE = 5.8e14, 5.3e14, 4e13, 1e13, 6e10
 HOST_LINK = 2e10  # bytes/s through the pinned ring
+# Assumed for GPUs of one node: bytes/s of a collective, and the time that one takes to start.
+RANK_LINK, COLLECTIVE_SECONDS = 3e11, 5e-5
 TILE_SECONDS, STAGED_TASK_SECONDS = 1.5e-4, 5e-4
 BACKWARD_COST = 3.2
 QUERIES_PER_WAVE = 2 * 132 * 128
 
 
 def seconds(work: Workload, split: Split) -> float:
+    if not work.ranks:
+        return _seconds_alone(work, split)
+    merged = merged_bytes(work)
+    merging = merged / RANK_LINK + work.on_host * merged / HOST_LINK
+    merging += 2 * split.groups(work) * sum(split.chunks(work)) * COLLECTIVE_SECONDS
+    return _seconds_alone(work, split) / work.ranks + merging
+
+
+def merged_bytes(work: Workload) -> float:
+    """What each rank sends in the merge: the results go out once as parts, and once merged."""
+    queries, keys = work.heads * work.n_queries, work.kv_heads * work.n_keys
+    results = queries * (work.value_dim * work.dtype.itemsize + work.sum_bytes)
+    if work.backward:
+        results = (queries * work.dim + keys * (work.dim + work.value_dim)) * work.sum_bytes
+    return 2 * work.batch * results * (work.ranks - 1) / work.ranks
+
+
+def _seconds_alone(work: Workload, split: Split) -> float:
     groups, tiles = split.groups(work), count_tiles(work, split)
     flops = work.visible_scores() * 2 * (work.dim + work.value_dim) * (BACKWARD_COST if work.backward else 1)
     compute = flops / _rate(work, split) + groups * tiles * TILE_SECONDS

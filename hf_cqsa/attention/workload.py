@@ -30,6 +30,7 @@ class Workload(NamedTuple):
     differentiable: bool  # the log-sum-exp is kept for a backward pass
     backward: bool = False
     lse_on_host: bool = False
+    ranks: int = 0  # that share the tasks; 0 without a group
 
     @property
     def on_kernel(self) -> bool:
@@ -56,12 +57,17 @@ class Workload(NamedTuple):
 
     def visible_scores(self) -> float:
         """Query-key pairs within the diagonal bounds, over all heads."""
+        return float(self.batch * self.heads * self.visible_pairs(range(self.n_queries), range(self.n_keys)))
+
+    def visible_pairs(self, queries: range, keys: range) -> int:
+        """The same for a block of one head."""
+        n_queries, n_keys, shift = len(queries), len(keys), queries.start - keys.start
 
         def up_to(diagonal: int) -> int:
             """Pairs with key - query <= diagonal, as a difference of triangles."""
-            side = min(diagonal, self.n_keys) + self.n_queries
-            corners = (side, side - self.n_queries, side - self.n_keys, side - self.n_queries - self.n_keys)
+            side = min(diagonal + shift, n_keys) + n_queries
+            corners = (side, side - n_queries, side - n_keys, side - n_queries - n_keys)
             full, left, right, both = (n * (n + 1) // 2 if n > 0 else 0 for n in corners)
             return full - left - right + both
 
-        return float(self.batch * self.heads * max(up_to(self.upper) - up_to(self.lower - 1), 0))
+        return max(up_to(self.upper) - up_to(self.lower - 1), 0)

@@ -1,0 +1,1 @@
+"""Several devices, on torch.distributed: one sequence split between ranks, and sharded weights."""
