@@ -14,6 +14,8 @@ from cqsa_kernels.ssd import ssd
 from hf_cqsa.attention.api import attention, plan
 from hf_cqsa.attention.interface import cqsa_attention, set_memory_budget
 from hf_cqsa.attention.lazy_mask import describe_mask
+from hf_cqsa.distributed.mixers import shard_mixers
+from hf_cqsa.distributed.split import split_sequence
 from hf_cqsa.hybrid.backbone import CQSAHybridModel
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.model import CQSAHybridForCausalLM, CQSAHybridForSequenceClassification
@@ -28,6 +30,8 @@ __all__ = [
     "enable_streaming",
     "plan",
     "set_memory_budget",
+    "shard_mixers",
+    "split_sequence",
     "ssd",
 ]
 

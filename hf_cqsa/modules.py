@@ -1,21 +1,37 @@
 """What users attach to a model's modules: adapters and hooks."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import modeling_utils
 from transformers.utils import output_capturing
 
 TRANSFORMERS_HOOKS = (output_capturing.__name__, modeling_utils.__name__)
 
 
-def has_users_hooks(module: nn.Module) -> bool:
+def has_users_hooks(module: nn.Module, but_fsdps: bool = False) -> bool:
     """Transformers' own do not count: they record outputs when asked to, or make embeddings require gradients."""
-    own = (getattr(hook, "__module__", "") in TRANSFORMERS_HOOKS for hook in module._forward_hooks.values())
-    return bool(module._forward_pre_hooks) or not all(own)
+    if not (module._forward_pre_hooks or module._forward_hooks):
+        return False
+    after = (hook for hook in module._forward_hooks.values() if _origin(hook) not in TRANSFORMERS_HOOKS)
+    return not all(but_fsdps and is_fsdp_hook(hook) for hook in (*module._forward_pre_hooks.values(), *after))
+
+
+def is_fsdp_hook(hook: Callable) -> bool:
+    return _origin(hook).startswith("torch.distributed.fsdp")
+
+
+def _origin(hook: Callable) -> str:
+    return getattr(hook, "__module__", None) or ""
+
+
+def held_elements(weight: Tensor) -> int:
+    """On this rank."""
+    return (weight.to_local() if isinstance(weight, DTensor) else weight).numel()
 
 
 def has_activated_lora(model: nn.Module) -> bool:

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 # Longer than any test may take, so that a rank which merely times out fails its test.
-GROUP_TIMEOUT, TEST_SECONDS = datetime.timedelta(minutes=10), 240
+GROUP_TIMEOUT, TEST_SECONDS = datetime.timedelta(minutes=10), 40
 PRELOADED = ["pytest", "tiny", "streaming_cases", "ranks", "torch.distributed.tensor.experimental"]
 
 

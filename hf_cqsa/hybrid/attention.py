@@ -39,12 +39,13 @@ class FullAttention(ProjectedAttention):
         hidden_states: Tensor,
         rotation: tuple[Tensor, Tensor] | None,
         recording: "Recording | None" = None,
+        attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         q, k, v = self.project(hidden_states, rotation)
         attend = functools.partial(self._attend, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
         if recording is None:
-            out, weights = attend(**kwargs)
+            out, weights = attend(attention_mask, **kwargs)
         else:
             out, weights = recording.gap(attend, torch.empty_like(q))[0], None
         return self.o_proj(out.flatten(2)), weights
@@ -66,5 +67,6 @@ class FullAttention(ProjectedAttention):
         if past is not None:
             k, v = past.update(k, v, self.layer_idx)
         function = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        function = kwargs.pop("attention_function", function)  # a split sequence brings its own
         dropout = self.attention_dropout if self.training else 0.0
         return function(self, q, k, v, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs)

@@ -15,6 +15,7 @@ from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
 from hf_cqsa.compat import CACHE, CACHE_NAMES
+from hf_cqsa.distributed.calls import prepare_backbone, splittable
 from hf_cqsa.hybrid import inputs
 from hf_cqsa.hybrid.attention import FullAttention
 from hf_cqsa.hybrid.config import CQSAHybridConfig
@@ -86,6 +87,7 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         self.gradient_checkpointing = False
         self.post_init()
 
+    @splittable(prepare_backbone)
     @streamed(call_backbone)
     @merge_with_config_defaults
     @capture_outputs
@@ -104,7 +106,7 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
         embeds = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        if "pieces" in kwargs:  # a streamed segment, which `describe_whole` has prepared
+        if "pieces" in kwargs:  # prepared already: a streamed segment, or one rank's part of a sequence
             assert position_ids is not None
             hidden_states = self.run_layers(embeds, position_ids, attention_mask=attention_mask, **kwargs)
             return MoeModelOutputWithPast(last_hidden_state=hidden_states)
@@ -119,13 +121,18 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
 
     def describe_whole(self, tokens: Tensor, *arguments: Any) -> Whole:
         """See `describe_stock`."""
-        call, shared = self._resolve(tokens, *arguments), {}
+        call = self._resolve(tokens, *arguments)
+        return inputs.describe_whole(self.config, tokens, self.dtype, call, self.pinned_rotary(call))
+
+    def pinned_rotary(self, call: inputs.Call) -> dict[str, Any]:
+        """Keywords for `run_layers` on a part of `call`."""
+        shared = {}
         if self.rotary_emb.rope_type in DYNAMIC_ROPE:
             # Every run of every segment must use the frequencies that the whole call would choose.
-            self.rotary_emb(torch.empty(0, device=tokens.device), call.position_ids.max().view(1, 1))
+            self.rotary_emb(torch.empty(0, device=call.position_ids.device), call.position_ids.max().view(1, 1))
             pinned = shared["rotary"] = copy.copy(self.rotary_emb)
             vars(pinned).update(rope_type="default", _buffers=dict(pinned._buffers))
-        return inputs.describe_whole(self.config, tokens, self.dtype, call, shared)
+        return shared
 
     def run_layers(
         self,

@@ -104,10 +104,7 @@ def describe_whole(
     if call.cache is not None:
         return Whole(call.cache, call.mask, call.position_ids, lambda span, unread: shared | {"unread": unread})
     like = torch.empty(*tokens.shape[:2], 0, dtype=dtype, device=tokens.device)
-    real = like.new_ones(like.shape[:2], dtype=torch.bool) if call.real is None else call.real
-    counts = real.cumsum(1)
-    if call.documents is not None:
-        counts = counts - pad(counts, (1, 0)).gather(1, document_bounds(call.documents)[0].long())
+    counts = real_tokens_so_far(like, call)
 
     def keywords(span: range, unread: bool) -> dict[str, Any]:
         seen = counts[:, span.start - 1, None] if span.start else None
@@ -115,6 +112,15 @@ def describe_whole(
         return shared | {"pieces": [piece._replace(start=0, stop=len(span))]}
 
     return Whole(None, attention_mask(config, like, call), call.position_ids, keywords)
+
+
+def real_tokens_so_far(like: Tensor, call: Call) -> Tensor:
+    """[batch, length]: of each token's document, itself included."""
+    real = like.new_ones(like.shape[:2], dtype=torch.bool) if call.real is None else call.real
+    counts = real.cumsum(1)
+    if call.documents is None:
+        return counts
+    return counts - pad(counts, (1, 0)).gather(1, document_bounds(call.documents)[0].long())
 
 
 def attention_mask(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> Tensor | None:

@@ -81,7 +81,9 @@ class CQSAHybridLayer(GradientCheckpointingLayer):
     ) -> Tensor:
         if self.mamba is None:
             assert self.self_attn is not None
-            return self.self_attn(normed, rotation, recording, past=past, **kwargs)[0]
+            # By position: accelerate's hooks for context parallelism drop a mask that comes by keyword.
+            mask = kwargs.pop("attention_mask", None)
+            return self.self_attn(normed, rotation, recording, mask, past=past, **kwargs)[0]
         parts = []
         for piece in pieces:
             state = self._state(piece, past, kwargs.get("cqsa_segment"))

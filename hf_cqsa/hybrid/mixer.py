@@ -61,6 +61,8 @@ class Mamba2Mixer(nn.Module):
     def forward(self, hidden_states: Tensor, piece: Piece, state: State | None) -> Tensor:
         projected, (conv_weight, conv_bias) = self.in_proj(hidden_states), self.conv1d()
         parameters = Parameters(conv_weight, conv_bias, self.dt_bias, self.A_log, self.D, self.norm())
+        if piece.past is not None:
+            return self.out_proj(piece.past.mix(projected, parameters, self.shape, piece))
         history, initial = (None if state is None else state.read(slot) for slot in (Slot.CONV, Slot.SCAN))
         decoding = state is not None and projected.shape[1] == 1 and state.writable_in_place()
         if decoding and history is not None and initial is not None:

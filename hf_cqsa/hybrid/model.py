@@ -12,6 +12,9 @@ from transformers.models.jamba.modeling_jamba import load_balancing_loss_func
 from transformers.utils.generic import can_return_tuple
 
 from hf_cqsa.compat import CACHE, make_countable
+from hf_cqsa.distributed import torch_context
+from hf_cqsa.distributed.calls import prepare_head, refuse_classifier, splittable
+from hf_cqsa.distributed.stretches import STRETCHES, Stretches
 from hf_cqsa.hybrid import inputs
 from hf_cqsa.hybrid.backbone import CQSAHybridModel, CQSAHybridPreTrainedModel
 from hf_cqsa.hybrid.config import CQSAHybridConfig
@@ -29,6 +32,12 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
         self.loss_type = "ForCausalLM"
         self.post_init()
 
+    @property
+    def supports_context_parallel(self) -> bool:
+        """For accelerate. The recurrent layers exchange their states, and attention keeps its masks."""
+        return torch_context.is_recognisable()
+
+    @splittable(prepare_head)
     @streamed(call_head)
     @can_return_tuple
     def forward(
@@ -63,7 +72,9 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         logits, loss, aux_loss = self.lm_head(outputs.last_hidden_state[:, kept]), None, None
         if outputs.router_logits:
-            aux_loss = self._balancing_loss(outputs.router_logits, outputs.last_hidden_state, attention_mask)
+            aux_loss = self._balancing_loss(
+                outputs.router_logits, outputs.last_hidden_state, attention_mask, kwargs.get(STRETCHES)
+            )
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **kwargs)
             if aux_loss is not None:
@@ -102,7 +113,9 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
         super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)
         make_countable(model_kwargs.get(CACHE))
 
-    def _balancing_loss(self, router_logits: tuple[Tensor, ...], like: Tensor, mask: Tensor | dict | None) -> Tensor:
+    def _balancing_loss(
+        self, router_logits: tuple[Tensor, ...], like: Tensor, mask: Tensor | dict | None, stretches: Stretches | None
+    ) -> Tensor:
         if (
             torch.is_grad_enabled()
             and like.requires_grad
@@ -110,6 +123,10 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
             and self.is_gradient_checkpointing
         ):
             raise ValueError("Reentrant checkpointing cuts off the balancing loss. Set use_reentrant=False.")
+        if stretches is not None:  # the loss is a product of two means over the whole sequence
+            joined = (stretches.join(each.unflatten(0, like.shape[:2])) for each in router_logits)
+            router_logits = tuple(each.flatten(0, 1) for each in joined)
+            mask = stretches.join(mask) if isinstance(mask, Tensor) else None
         real = (
             mask[:, -(len(router_logits[0]) // len(mask)) :] if isinstance(mask, Tensor) and mask.dim() == 2 else None
         )
@@ -125,8 +142,11 @@ def _share_of_step(
     if num_items_in_batch is None:
         return 1.0
     targets = labels[..., 1:] if shift_labels is None else shift_labels
-    return (targets != -100).sum() / torch.as_tensor(num_items_in_batch, device=targets.device).clamp(min=1)
+    # The count is zero without targets, and may be a fraction on a rank that has part of a sequence.
+    return (targets != -100).sum() / torch.as_tensor(num_items_in_batch, device=targets.device).clamp(min=1e-6)
 
 
 class CQSAHybridForSequenceClassification(GenericForSequenceClassification, CQSAHybridPreTrainedModel):
     """Classifies by the last token that is not padding."""
+
+    forward = splittable(refuse_classifier)(GenericForSequenceClassification.forward)

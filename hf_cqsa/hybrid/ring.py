@@ -22,13 +22,18 @@ class Ring(NamedTuple):
     late_sinks: Tensor | None  # [batch, sinks, 1]: the places of the first document's sinks; negative if stored
 
 
+def slot_positions(slots: Tensor, total: Tensor, window: int, sinks: int) -> Tensor:
+    """Which of a document's first `total` tokens each slot holds. Slots from `total` on are empty."""
+    return torch.where(slots < sinks, slots, total - 1 - (total - 1 - slots) % window)
+
+
 def make_ring(places: Tensor, shift: Tensor, n_real: Tensor, has_past: bool, window: int, sinks: int) -> Ring:
     """`places` [batch, length] numbers the piece's tokens, and `shift` turns that into positions in their documents."""
     length, slots = places.shape[1], torch.arange(sinks + window, device=places.device)
     # The state is left to the piece's last document.
     before = shift[:, -1:]
     total = n_real + before
-    sources = torch.where(slots < sinks, slots, total - 1 - (total - 1 - slots) % window) - before
+    sources = slot_positions(slots, total, window, sinks) - before
     renewed, recent, late_sinks = (slots < total) & (sources >= 0), None, None
     if has_past and length == 1:
         bands = [(places, total.clamp(max=sinks + window))]

@@ -69,9 +69,7 @@ class CarriedState:
 
     def read(self, slot: Slot) -> Tensor | None:
         state = self.segment.entering.get((self.layer, slot))
-        if state is None or self.continues is None:
-            return state
-        return torch.where(self.continues.view(-1, *[1] * (state.dim() - 1)), state, 0.0)
+        return None if state is None else continued(state, self.continues)
 
     def writable_in_place(self) -> bool:
         return False
@@ -82,6 +80,11 @@ class CarriedState:
 
 
 State = LayerState | CarriedState
+
+
+def continued(state: Tensor, continues: Tensor | None) -> Tensor:
+    """`state`, emptied in the rows that start with a new document."""
+    return state if continues is None else torch.where(continues.view(-1, *[1] * (state.dim() - 1)), state, 0.0)
 
 
 def state_stores(cache: Cache) -> list[tuple[dict[int, Tensor], int]]:

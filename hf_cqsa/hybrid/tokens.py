@@ -1,6 +1,6 @@
 """How a call's tokens lie in their rows: which are real, and where documents start. Worked out once for all layers."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,9 @@ from torch.nn.functional import pad
 
 from hf_cqsa.attention.mask import document_bounds
 from hf_cqsa.hybrid.ring import Ring, make_ring
+
+if TYPE_CHECKING:
+    from hf_cqsa.distributed.recurrence import Past
 
 
 class Piece(NamedTuple):
@@ -26,14 +29,16 @@ class Piece(NamedTuple):
     # Both are None without packing.
     continues: Tensor | None  # [batch, 1]: whether the first token belongs to the document of the state
     last_document: Tensor | None  # [batch, 1]: the real tokens so far of the document that the piece ends in
+    past: "Past | None" = None  # in a sequence that is split between ranks; each stretch is then a row of its own
 
     def gather(self, x: Tensor) -> Tensor:
         """The piece's part of x [batch or 1, tokens, width], real tokens first."""
-        x = x[:, self.start : self.stop]
+        x = x[:, self.start : self.stop] if self.past is None else x.reshape(-1, self.stop, x.shape[2])
         return x if self.order is None else x.take_along_dim(self.order[..., None], 1)
 
     def scatter(self, x: Tensor) -> Tensor:
-        return x if self.order is None else x.scatter(1, self.order[..., None].expand_as(x), x)
+        x = x if self.order is None else x.scatter(1, self.order[..., None].expand_as(x), x)
+        return x if self.past is None else x.reshape(-1, self.past.stretches.per_rank * self.stop, x.shape[2])
 
     def latest(self, history: Tensor | None, x: Tensor, count: int) -> Tensor:
         """The last `count` real tokens of `history` [batch, count, width] followed by x, zeros where there are none."""

@@ -20,8 +20,8 @@ class LocalWindow(ProjectedAttention):
     ) -> Tensor:
         assert piece.ring is not None
         q, k, v = self.project(hidden_states, None if rotation is None else tuple(map(piece.gather, rotation)))
-        if state is not None:
-            keys_values = _with_past(torch.cat([k, v], 2).flatten(2), piece.ring, state)
+        if state is not None or piece.past is not None:
+            keys_values = _with_past(torch.cat([k, v], 2).flatten(2), piece, state)
             k, v = keys_values.unflatten(-1, (2, -1, self.head_dim)).unbind(2)
         call = make_call(
             q.transpose(1, 2),
@@ -35,12 +35,24 @@ class LocalWindow(ProjectedAttention):
         return self.o_proj(attend(call).transpose(1, 2).flatten(2))
 
 
-def _with_past(new: Tensor, ring: Ring, state: State) -> Tensor:
+def _with_past(new: Tensor, piece: Piece, state: State | None) -> Tensor:
     """Put `new` [batch, length, width] into the ring, and return the keys that its spans count."""
+    ring = piece.ring
+    assert ring is not None
+    if piece.past is not None:
+        return _advanced(new, ring, piece.past.window(new, piece))[0]
+    assert state is not None
     stored = state.read(Slot.WINDOW) if ring.has_past else None
-    arriving = new if new.shape[1] == 1 else new.take_along_dim(ring.sources, 1)
     if stored is not None and ring.recent is None and state.writable_in_place():
-        return torch.where(ring.renewed, arriving, stored, out=stored)
+        return torch.where(ring.renewed, new, stored, out=stored)
+    keys, updated = _advanced(new, ring, stored)
+    state.write(Slot.WINDOW, updated)
+    return keys
+
+
+def _advanced(new: Tensor, ring: Ring, stored: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Those keys, and the state after `new`."""
+    arriving = new if new.shape[1] == 1 else new.take_along_dim(ring.sources, 1)
     updated = torch.where(ring.renewed, arriving, 0.0 if stored is None else stored)
     keys = new if stored is None else updated
     if stored is not None and ring.recent is not None and ring.late_sinks is not None:
@@ -48,5 +60,4 @@ def _with_past(new: Tensor, ring: Ring, state: State) -> Tensor:
         late = new.take_along_dim(ring.late_sinks.clamp(0, new.shape[1] - 1), 1)
         sinks = torch.where(ring.late_sinks < 0, stored[:, : late.shape[1]], late)
         keys = torch.cat([sinks, stored.take_along_dim(ring.recent, 1), new], 1)
-    state.write(Slot.WINDOW, updated)
-    return keys
+    return keys, updated

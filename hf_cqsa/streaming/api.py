@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -41,6 +42,7 @@ def enable_streaming(model: Model, device_memory: int | str | None = None, segme
         raise ValueError(
             f"{type(backbone).__name__} is custom code, which may not stream exactly. Load the stock class."
         )
+    weights //= dist.get_world_size() if dist.is_initialized() else 1  # FSDP may yet shard them
     if settings.device_memory is not None and settings.device_memory <= weights:
         raise ValueError(f"device_memory includes the weights, which take {weights:,} bytes; got {device_memory!r}.")
     root.set_attn_implementation("cqsa")

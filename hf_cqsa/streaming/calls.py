@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
+from hf_cqsa.distributed import fsdp
+from hf_cqsa.distributed.stretches import STRETCHES
 from hf_cqsa.streaming.cache import GrowingLayer
 from hf_cqsa.streaming.head import Head, LogitsNotKept
 from hf_cqsa.streaming.planner import FORCED_SEGMENT, MIN_SEGMENT
@@ -23,7 +26,7 @@ from hf_cqsa.streaming.routes import settings_of, stream
 
 def call_head(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The model's forward runs as usual. Its backbone learns what it will be asked for, and may return less."""
-    kwargs = _by_keyword(type(model), args, kwargs)
+    kwargs = by_keyword(type(model), args, kwargs)
     if not (length := _length_if_long(model.base_model, kwargs)):
         return forward(**kwargs)
     keep, delivered = kwargs.get("logits_to_keep", 0), []
@@ -46,8 +49,8 @@ def call_head(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, *
 def call_backbone(backbone: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if (given := kwargs.get("cqsa_hidden_states")) is not None:
         return MoeModelOutputWithPast(last_hidden_state=given)
-    kwargs = _by_keyword(type(backbone), args, kwargs)
-    request = Request(backbone, kwargs.pop("cqsa_head", None), kwargs)
+    kwargs = by_keyword(type(backbone), args, kwargs)
+    request = Request(backbone, kwargs.pop("cqsa_head", None), kwargs, _mesh(backbone))
     if _length_if_long(backbone, kwargs) or _starts_a_capped_cache(request):
         output = (torch.compiler.disable(stream) if torch.compiler.is_compiling() else stream)(request, forward)
         if output is not None:
@@ -75,15 +78,21 @@ def streamed(call: Callable[..., Any]) -> Callable[[Callable], Callable]:
 
 
 def _length_if_long(backbone: PreTrainedModel, kwargs: dict[str, Any]) -> int:
-    """The call's length, or 0 if it is too short to cut. So is one that the model will refuse."""
+    """The call's length, or 0 if it is too short to cut. So is one that is split, or that the model will refuse."""
     given = [kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
-    if len(given) != 1 or given[0].dim() < 2:
+    if len(given) != 1 or given[0].dim() < 2 or STRETCHES in kwargs:
         return 0
     (batch, length), settings = given[0].shape[:2], settings_of(backbone)
     if settings is None:
         return length if length > MIN_SEGMENT else 0
+    if _mesh(backbone) is not None:
+        return length  # another rank's may be long
     many_rows = length > FORCED_SEGMENT and batch * length > MIN_SEGMENT
     return length if many_rows or length > (settings.segment_tokens or MIN_SEGMENT) else 0
+
+
+def _mesh(backbone: PreTrainedModel) -> DeviceMesh | None:
+    return fsdp.mesh_of(backbone) if fsdp.is_managed(backbone) and settings_of(backbone) is not None else None
 
 
 def _starts_a_capped_cache(request: Request) -> bool:
@@ -100,7 +109,7 @@ def _starts_a_capped_cache(request: Request) -> bool:
     )
 
 
-def _by_keyword(kind: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_keyword(kind: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(**dict(zip(_parameters(kind)[: len(args)], args, strict=True)), **kwargs) if args else kwargs
 
 

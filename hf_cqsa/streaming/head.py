@@ -26,12 +26,16 @@ class Head(NamedTuple):
     deliver: Callable[[Tensor, bool], None]
 
 
+def targets_of(labels: Tensor, ignored: int) -> Tensor:
+    return pad(labels[:, 1:], (0, 1), value=ignored)
+
+
 def chunked_loss(head: Head, chunk_tokens: int, kwargs: dict[str, Any]) -> Callable[[Tensor, range], Tensor]:
     """A function from a segment's hidden states and tokens to its share of the loss."""
     assert head.labels is not None
     forward, ignored, vocab = head.forward, kwargs.get("ignore_index", IGNORED), head.model.config.vocab_size
     targets, count = kwargs.get("shift_labels"), kwargs.get("num_items_in_batch")
-    targets = pad(head.labels[:, 1:], (0, 1), value=ignored) if targets is None else targets
+    targets = targets_of(head.labels, ignored) if targets is None else targets
     count = (targets != ignored).sum() if count is None else count
 
     def of_chunk(hidden_states: Tensor, targets: Tensor) -> Tensor:

@@ -17,15 +17,20 @@ from hf_cqsa.streaming.whole import Whole
 LAST_SEGMENT_SHARE = 8
 
 
+def prefill_segments(plan: StreamPlan, keep: int) -> list[range]:
+    length, segments = plan.job.length, plan.segments()
+    last = max(plan.segment_tokens // LAST_SEGMENT_SHARE, MIN_SEGMENT, keep)
+    if keep and len(segments) > 1 and len(segments[-1]) >= 2 * last:
+        segments[-1:] = itertools.starmap(range, itertools.pairwise((segments[-1].start, length - last, length)))
+    return segments
+
+
 @torch.no_grad()
 def prefill(
     forward: Callable[..., Any], name: str, tokens: Tensor, whole: Whole, plan: StreamPlan, keep: int
 ) -> Tensor:
     """The hidden states of at least the last `keep` tokens, or of all for 0. `name` is the keyword for `tokens`."""
-    length, segments, kept = plan.job.length, plan.segments(), None
-    last = max(plan.segment_tokens // LAST_SEGMENT_SHARE, MIN_SEGMENT, keep)
-    if keep and len(segments) > 1 and len(segments[-1]) >= 2 * last:
-        segments[-1:] = itertools.starmap(range, itertools.pairwise((segments[-1].start, length - last, length)))
+    length, segments, kept = plan.job.length, prefill_segments(plan, keep), None
     for layer in growing_layers(whole.cache):
         layer.expected_tokens = layer.get_seq_length() + length
     for segment in with_progress(segments, "prompt"):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
 from hf_cqsa.modules import adapters_left_to_autocast
@@ -16,17 +17,21 @@ from hf_cqsa.modules import adapters_left_to_autocast
 SETTINGS = ("training", "_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 
 
+def overridden(owner: object, **attributes: Any) -> contextlib.AbstractContextManager:
+    return swapped(vars(owner), attributes)
+
+
 @contextlib.contextmanager
-def overridden(owner: object, **attributes: Any) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+def swapped(store: dict, entries: dict) -> Iterator[None]:
+    """Keys keep their order."""
+    before = {key: store[key] for key in entries if key in store}
+    store.update(entries)
     try:
         yield
     finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
+        for key in entries.keys() - before.keys():
+            del store[key]
+        store.update(before)
 
 
 def recomputed(function: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +101,8 @@ class StandIns(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+        trained = ((name, weight) for name, weight in self.named_parameters() if weight.requires_grad)
+        self.trained = {name: weight for name, weight in trained if not isinstance(weight, DTensor)}  # see shards.py
         self.aliases = {name: weight.detach().requires_grad_() for name, weight in self.trained.items()}
         self.settings = [(module, _settings(module)) for module in model.modules()]
 

@@ -4,12 +4,14 @@ import itertools
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from hf_cqsa.compat import CACHE_NAMES, records_past
-from hf_cqsa.modules import has_activated_lora, has_users_hooks
+from hf_cqsa.distributed import fsdp
+from hf_cqsa.modules import has_activated_lora, has_users_hooks, held_elements
 from hf_cqsa.streaming.cache import tokens_on_host
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.head import Head
@@ -23,6 +25,7 @@ class Request(NamedTuple):
     backbone: PreTrainedModel
     head: Head | None
     kwargs: dict[str, Any]
+    mesh: DeviceMesh | None = None  # the ranks that stream together, because FSDP2 has sharded the weights
 
     @property
     def model(self) -> PreTrainedModel:
@@ -39,6 +42,11 @@ class Request(NamedTuple):
     @property
     def cache(self) -> Cache | None:
         return next((self.kwargs[name] for name in CACHE_NAMES if self.kwargs.get(name) is not None), None)
+
+    @property
+    def keep(self) -> int:
+        """How many last tokens need logits; 0 for all."""
+        return 0 if self.head is None else self.head.keep
 
     def option(self, name: str) -> Any:
         given = self.kwargs.get(name)
@@ -62,7 +70,9 @@ class Request(NamedTuple):
         # Autocast's copy of the head, and its gradient from one chunk of the loss.
         head_weight = None if head is None else head.model.get_output_embeddings().weight
         copies = 0 if head_weight is None else (size < weight_size) + (head_weight.requires_grad and bool(gradients))
-        fixed = gradients + copies * config.vocab_size * config.hidden_size * size
+        fixed = (
+            gradients + copies * config.vocab_size * config.hidden_size * size + self._gathered_bytes(bool(gradients))
+        )
         past = int(cache.get_seq_length()) if cache is not None and mode is Mode.CACHE else 0
         return Job(footprint, mode, batch, length, past, loss, results, fixed, tokens_on_host(cache))
 
@@ -79,10 +89,23 @@ class Request(NamedTuple):
             return 0
         cached = [] if self.cache is None else [getattr(layer, "keys", None) for layer in self.cache.layers]
         tensors = (each for each in (*self.model.parameters(), self.tokens, *cached) if each is not None)
-        return sum(each.numel() * (4 + each.itemsize) for each in tensors if each.requires_grad)
+        return sum(held_elements(each) * (4 + each.itemsize) for each in tensors if each.requires_grad)
+
+    def _gathered_bytes(self, training: bool) -> int:
+        """Sharded weights while they are whole: one layer and all outside the layers, twice, and their gradients."""
+        if self.mesh is None:
+            return 0
+
+        def size(module: torch.nn.Module) -> int:
+            trained = sum(each.numel() * (8 + each.itemsize) for each in module.parameters() if each.requires_grad)
+            return sum(2 * each.numel() * each.itemsize for each in module.parameters()) + training * trained
+
+        layers = list(map(size, self.backbone.layers))
+        return size(self.model) - sum(layers) + max(layers)
 
     def is_watched(self) -> bool:
-        return any(map(has_users_hooks, itertools.islice(self.backbone.modules(), 1, None)))
+        modules = itertools.islice(self.backbone.modules(), 1, None)
+        return any(has_users_hooks(module, but_fsdps=self.mesh is not None) for module in modules)
 
     def obstacle(self, mode: Mode) -> str | None:
         """Why the call cannot go in segments, with the remedy."""
@@ -98,6 +121,8 @@ class Request(NamedTuple):
             return "activated LoRA needs whole rows"
         if self.kwargs.get("is_causal") is False:
             return "it attends in both directions"
+        if self.mesh is None and fsdp.is_managed(self.backbone):
+            return "of sharded weights it takes only FSDP2's, layer by layer and after enable_streaming on every rank"
         if mode is Mode.TRAIN and self.is_watched():
             return "hooks on the model's modules would see segments, and their own tensors get no gradient. Remove them"
         return None if mode is Mode.CACHE else self.obstacle_to_blocks()
@@ -106,12 +131,10 @@ class Request(NamedTuple):
         """Why attention cannot reach keys that lie in blocks."""
         if self.backbone.config._attn_implementation != "cqsa":
             return 'it needs attn_implementation="cqsa"'
+        if self.mesh is not None:
+            return None
         weights = list(self.model.parameters())
-        sharded = any(map(_is_sharded, self.model.modules())) or any(hasattr(weight, "ds_id") for weight in weights)
+        sharded = any(map(fsdp.is_managed, self.model.modules())) or any(hasattr(weight, "ds_id") for weight in weights)
         if sharded or any(weight.device != self.tokens.device or hasattr(weight, "placements") for weight in weights):
             return "it needs all weights whole, on the device of the input"
         return None
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return vars(module).get("_is_fsdp_managed_module", False)

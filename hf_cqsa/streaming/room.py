@@ -6,6 +6,7 @@ import psutil
 import torch
 from torch import nn
 
+from hf_cqsa.modules import held_elements
 from hf_cqsa.streaming.host import reusable_bytes
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
@@ -16,7 +17,8 @@ def device_room(model: nn.Module, device: torch.device, cap: int | None) -> int:
     if device.type != "cuda":
         # The host's share of a streamed call comes from the same memory.
         free = psutil.virtual_memory().available // 2
-        return free if cap is None else min(free, cap - sum(weight.nbytes for weight in model.parameters()))
+        weights = (held_elements(weight) * weight.itemsize for weight in model.parameters())
+        return free if cap is None else min(free, cap - sum(weights))
     free, total = torch.cuda.mem_get_info(device)
     limits = (free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
     return int(min(*limits, total if cap is None else cap)) - torch.cuda.memory_allocated(device)

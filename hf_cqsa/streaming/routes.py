@@ -1,5 +1,6 @@
 """Decides whether a long call is streamed, and sends it through the cache or through the sweep."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -11,15 +12,18 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from hf_cqsa.compat import CACHE
+from hf_cqsa.distributed.agreement import require_same, together
 from hf_cqsa.streaming import room
 from hf_cqsa.streaming.cache import growing_layers
 from hf_cqsa.streaming.head import chunked_loss
 from hf_cqsa.streaming.planner import GIB, Job, Mode, StreamPlan, plan_stream
-from hf_cqsa.streaming.prefill import prefill
+from hf_cqsa.streaming.prefill import prefill, prefill_segments
 from hf_cqsa.streaming.recompute import without_checkpointing
 from hf_cqsa.streaming.request import Request
 from hf_cqsa.streaming.segment import Segment
+from hf_cqsa.streaming.shards import Shards
 from hf_cqsa.streaming.sweep import sweep
+from hf_cqsa.streaming.timetable import Rounds
 from hf_cqsa.streaming.whole import Whole, describe_stock
 
 logger = logging.getLogger("hf_cqsa")
@@ -39,8 +43,48 @@ def settings_of(backbone: PreTrainedModel) -> Settings | None:
     return getattr(backbone, "cqsa_streaming", None)
 
 
+class Route(NamedTuple):
+    whole: Whole
+    plan: StreamPlan
+    keywords: dict[str, Any]  # the same for all segments
+    keeps_logits: bool
+    capped: bool
+
+
 def stream(request: Request, forward: Callable[..., Any]) -> MoeModelOutputWithPast | None:
     """The backbone's output, or None if the call is to run whole."""
+    route, shards = (_route(request), None) if request.mesh is None else _common_route(request)
+    if route is None:
+        return None
+    forward = functools.partial(forward, return_dict=True, **route.keywords)
+    output = (_without_cache if route.whole.cache is None else _through_cache)(request, forward, route, shards)
+    if shards is not None:
+        shards.lead_up_to_the_head()
+    return output
+
+
+def _common_route(request: Request) -> tuple[Route | None, Shards | None]:
+    """Ranks that share their weights all stream if one has to."""
+    assert request.mesh is not None
+    groups = request.mesh.get_all_groups()
+    with together("the choice to stream", *groups) as streams:
+        route = _route(request)
+        streams.append(route is not None)
+    if not any(streams):
+        return None, None
+    with together("the plan of a streamed call", *groups) as offers:
+        route = route or _route(request, forced=True)
+        assert route is not None
+        plan, job = route.plan, route.plan.job
+        segments = plan.segments() if route.whole.cache is None else prefill_segments(plan, request.keep)
+        offers.append((len(segments), plan.kept_segments, {"training": job.mode is Mode.TRAIN, "labels": job.loss}))
+    counts, kept, kinds = zip(*offers, strict=True)
+    require_same(kinds, "Ranks that share their weights must make the same kind of call.")
+    model = request.model if job.loss else request.backbone
+    return route, Shards(model, request.backbone, Rounds(max(counts), min(kept)), request.tokens.device)
+
+
+def _route(request: Request, forced: bool = False) -> Route | None:
     backbone, tokens, job = request.backbone, request.tokens, request.job()
     asked = settings_of(backbone)
     whole_bytes = job.whole_bytes(backbone.training and backbone.is_gradient_checkpointing)
@@ -48,7 +92,7 @@ def stream(request: Request, forward: Callable[..., Any]) -> MoeModelOutputWithP
         return None
     cap, segment_tokens = asked or Settings()
     free = room.device_room(request.model, tokens.device, cap)
-    fits = whole_bytes <= free and job.length <= (segment_tokens or job.length)
+    fits = not forced and whole_bytes <= free and job.length <= (segment_tokens or job.length)
     if fits and not _cuts_unnoticed(request, job):
         return None
     if _is_blocked(request.obstacle(job.mode), refuse=asked is not None and not fits):
@@ -70,16 +114,20 @@ def stream(request: Request, forward: Callable[..., Any]) -> MoeModelOutputWithP
         if fits or (asked is None and whole_bytes <= ESTIMATE_ERROR * free):
             return None
         raise
-    forward = functools.partial(forward, return_dict=True, **keywords)
-    if whole.cache is None:
-        return _without_cache(request, forward, whole, plan, keeps_logits)
-    return _through_cache(request, forward, whole, plan, capped=cap is not None)
+    return Route(whole, plan, keywords, keeps_logits, capped=cap is not None)
 
 
 def _cuts_unnoticed(request: Request, job: Job) -> bool:
     """A prompt that fits is cut too, which costs nothing and saves memory, unless hooks or autograd would see it."""
     if job.mode is not Mode.CACHE or torch.is_grad_enabled():
         return False
+    if request.mesh is not None:
+        # Each segment gathers the weights again, so it is worth it only for a cache that has to learn of the cap.
+        return (
+            not job.past
+            and (settings_of(request.backbone) or Settings()).device_memory is not None
+            and not request.is_watched()
+        )
     return job.length == 1 or not request.is_watched()
 
 
@@ -102,8 +150,9 @@ def _plan(request: Request, job: Job, free: int, segment_tokens: int | None) -> 
 
 
 def _through_cache(
-    request: Request, forward: Callable[..., Any], whole: Whole, plan: StreamPlan, capped: bool
+    request: Request, forward: Callable[..., Any], route: Route, shards: Shards | None
 ) -> MoeModelOutputWithPast:
+    whole, plan = route.whole, route.plan
     backbone, cache, obstacle = request.backbone, whole.cache, request.obstacle_to_blocks()
     assert cache is not None
     if cache.layer_class_to_replicate is not None:
@@ -111,19 +160,19 @@ def _through_cache(
     layers = growing_layers(cache)
     if not (layers or cache.offloading):
         obstacle = "only a DynamicCache can go on in host memory"
-    _is_blocked(obstacle, refuse=capped and plan.host_bytes > 0)
+    _is_blocked(obstacle, refuse=route.capped and plan.host_bytes > 0)
     for layer in layers:
         layer.block_tokens = plan.segment_tokens
         layer.resident_tokens = layer.resident_tokens if obstacle else plan.resident_tokens
-    keep = 0 if request.head is None else request.head.keep
-    with without_checkpointing(backbone):
-        hidden_states = prefill(forward, request.tokens_keyword, request.tokens, whole, plan, keep)
+    with without_checkpointing(backbone), contextlib.nullcontext() if shards is None else shards.sweeping():
+        hidden_states = prefill(forward, request.tokens_keyword, request.tokens, whole, plan, request.keep)
     return MoeModelOutputWithPast(last_hidden_state=hidden_states, **{CACHE: whole.cache})
 
 
 def _without_cache(
-    request: Request, forward: Callable[..., Any], whole: Whole, plan: StreamPlan, keeps_logits: bool
+    request: Request, forward: Callable[..., Any], route: Route, shards: Shards | None
 ) -> MoeModelOutputWithPast:
+    whole, plan, keeps_logits = route.whole, route.plan, route.keeps_logits
     backbone, head, name = request.backbone, request.head if plan.job.loss else None, request.tokens_keyword
     loss_of = None if head is None else chunked_loss(head, plan.loss_tokens, request.kwargs)
     returns_hidden = head is None or keeps_logits
@@ -140,7 +189,7 @@ def _without_cache(
         losses = [] if loss_of is None else [loss_of(output.last_hidden_state, span)]
         return [*losses, *[output.last_hidden_state] * returns_hidden, *routing]
 
-    results = sweep(backbone if head is None else head.model, backbone.layers, run, request.tokens, plan)
+    results = sweep(backbone if head is None else head.model, backbone.layers, run, request.tokens, plan, shards)
     if head is not None:
         head.deliver(results.pop(0), keeps_logits)
     size = (plan.job.batch, 1, backbone.config.hidden_size)

@@ -4,6 +4,7 @@ The forward sweep keeps keys, values and each boundary's recurrent states. The b
 with a graph, and sends back through it the gradients of its results, its states, and its keys and values.
 """
 
+import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from hf_cqsa.streaming.planner import Mode, StreamPlan
 from hf_cqsa.streaming.progress import with_progress
 from hf_cqsa.streaming.recompute import RandomState, StandIns, checkpointed
 from hf_cqsa.streaming.segment import Segment, Store
+from hf_cqsa.streaming.shards import Shards
 
 States = dict[Hashable, Tensor]
 # From a segment and its part of the input to its results: losses to add up, or tensors of [batch, tokens, width].
@@ -30,8 +32,15 @@ class Run(NamedTuple):
 
 class Sweep:
     def __init__(
-        self, model: nn.Module, layers: nn.ModuleList, function: SegmentFunction, tokens: Tensor, plan: StreamPlan
+        self,
+        model: nn.Module,
+        layers: nn.ModuleList,
+        function: SegmentFunction,
+        tokens: Tensor,
+        plan: StreamPlan,
+        shards: Shards | None,
     ) -> None:
+        self.shards = shards
         self.stand_ins, self.layers, self.function, self.plan = StandIns(model), layers, function, plan
         self.tokens, self.trains_tokens, kind = tokens.detach(), tokens.requires_grad, tokens.device.type
         # A weight that autocast cached without gradients would have none in a later segment either.
@@ -41,6 +50,23 @@ class Sweep:
         self.waiting: list[tuple[Segment, Run | tuple[RandomState, States]]] = []
 
     def forward(self) -> list[Tensor]:
+        with contextlib.nullcontext() if self.shards is None else self.shards.sweeping():
+            return self._forward()
+
+    def backward(self, gradients: tuple[Tensor, ...]) -> list[Tensor | None]:
+        """The gradients of the input, and of each trained parameter: the whole ones, then the sharded ones."""
+        if len(self.waiting) != len(self.plan.segments()):
+            raise RuntimeError(
+                "A streamed call frees its past as it goes back, so it can do so only once. Call it again."
+            )
+        aliases = list(self.stand_ins.aliases.values())
+        if self.shards is None:
+            return self._backward(gradients, aliases)
+        with self.shards.sweeping(backward=True):
+            found = self._backward(gradients, aliases + self.shards.leaves)
+        return [*found[: 1 + len(aliases)], *self.shards.gradients(found[1 + len(aliases) :])]
+
+    def _forward(self) -> list[Tensor]:
         plan, host, segments = self.plan, self.store.host, self.plan.segments()
         states: States = {}
         totals: list[Tensor] = []
@@ -63,14 +89,8 @@ class Sweep:
         host.settle()
         return totals
 
-    def backward(self, gradients: tuple[Tensor, ...]) -> list[Tensor | None]:
-        """The gradients of the input, and of each trained parameter."""
-        if len(self.waiting) != len(self.plan.segments()):
-            raise RuntimeError(
-                "A streamed call frees its past as it goes back, so it can do so only once. Call it again."
-            )
+    def _backward(self, gradients: tuple[Tensor, ...], aliases: list[Tensor]) -> list[Tensor | None]:
         dtokens = torch.zeros_like(self.tokens) if self.trains_tokens else None
-        aliases = list(self.stand_ins.aliases.values())
         dstates: States = {}
         sums: list[Tensor | None] = [None] * len(aliases)
         for _ in with_progress(range(len(self.waiting)), "backward"):
@@ -122,17 +142,22 @@ class _Node(torch.autograd.Function):
             return None, *ctx.sweep.stand_ins.run(lambda: ctx.sweep.backward(gradients))
         finally:
             ctx.sweep.waiting.clear()
-            ctx.sweep.store = None
+            ctx.sweep.store = ctx.sweep.shards = None
 
 
 def sweep(
-    model: nn.Module, layers: nn.ModuleList, function: SegmentFunction, tokens: Tensor, plan: StreamPlan
+    model: nn.Module,
+    layers: nn.ModuleList,
+    function: SegmentFunction,
+    tokens: Tensor,
+    plan: StreamPlan,
+    shards: Shards | None,
 ) -> list[Tensor]:
     """The whole call's results, differentiable in `tokens` and in the parameters of `model`."""
-    job = Sweep(model, layers, function, tokens, plan)
+    job = Sweep(model, layers, function, tokens, plan, shards)
     if plan.job.mode is not Mode.TRAIN:
         return job.forward()
-    return list(_Node.apply(job, tokens, *job.stand_ins.trained.values()))
+    return list(_Node.apply(job, tokens, *job.stand_ins.trained.values(), *(() if shards is None else shards.trained)))
 
 
 def _empty_total(result: Tensor, length: int) -> Tensor:

@@ -32,6 +32,12 @@ def mix(
     return run(projected, parameters, shape, history, initial, documents, real)
 
 
+def log_decay(projected: Tensor, parameters: Parameters, shape: Shape, real: Tensor | None = None) -> Tensor:
+    """[batch, heads]: the logarithm of how much of its initial state `mix` leaves, within one document."""
+    dt, A = twin.rates(shape.split(projected)[2], parameters, real)
+    return dt.sum(1) * A
+
+
 def step(
     projected: Tensor, parameters: Parameters, shape: Shape, history: Tensor, state: Tensor, real: Tensor | None = None
 ) -> Tensor:

@@ -24,14 +24,18 @@ def mix(
     # 1. The convolution over x, B and C.
     x, B, C = shape.scan_inputs(_causal_conv(unmixed, parameters.conv_weight, parameters.conv_bias, history, documents))
     # 2. The scan.
-    dt = softplus(dt + parameters.dt_bias.to(dtype))
-    if real is not None:
-        dt = dt * real[..., None]
-    y, final = scan(x, dt, -parameters.A_log.to(dtype).exp(), B, C, parameters.D, initial, documents)
+    y, final = scan(x, *rates(dt, parameters, real), B, C, parameters.D, initial, documents)
     # 3. The gate, and a norm over each group.
     gated = (y.flatten(2) * silu(gate.to(dtype))).unflatten(-1, (shape.groups, -1))
     normed = gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + shape.eps)
     return (normed.flatten(2) * parameters.norm_weight).to(projected.dtype), final
+
+
+def rates(dt: Tensor, parameters: Parameters, real: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The scan's dt and A, from the projection's dt."""
+    dtype = accumulation_dtype(dt.dtype)
+    dt = softplus(dt + parameters.dt_bias.to(dtype))
+    return dt if real is None else dt * real[..., None], -parameters.A_log.to(dtype).exp()
 
 
 def step(
