@@ -17,20 +17,27 @@ import torch
 import torch.distributed as dist
 
 # Longer than any test may take, so that a rank which merely times out fails its test.
-GROUP_TIMEOUT, TEST_SECONDS = datetime.timedelta(minutes=10), 40
+GROUP_TIMEOUT, TEST_SECONDS = datetime.timedelta(minutes=10), 400
 PRELOADED = ["pytest", "tiny", "streaming_cases", "ranks", "torch.distributed.tensor.experimental"]
 
 
 def environment():
-    return {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    """For ranks on the CPU."""
+    return {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMP_NUM_THREADS": "1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
 
 
 def outcomes(size, function, *args, backend="gloo"):
     """For each rank: what `function` returned, or the error that it raised, or None if the process died."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
-    with mock.patch.dict(os.environ, environment()):
-        multiprocessing.forkserver.ensure_running()
+    context = multiprocessing.get_context("forkserver" if backend == "gloo" else "spawn")  # CUDA survives no fork
+    if backend == "gloo":
+        context.set_forkserver_preload(PRELOADED)
+        with mock.patch.dict(os.environ, environment()):
+            multiprocessing.forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         processes = [
             context.Process(target=_main, args=(rank, size, backend, folder, function, args)) for rank in range(size)

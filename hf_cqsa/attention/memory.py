@@ -14,6 +14,8 @@ MIB = 2**20
 STATISTICS_PADDING = max(configs.queries.rows for configs in HOPPER.values())
 # PyTorch allocates the workspaces of its matrix libraries on their first use by a thread.
 MATMUL_WORKSPACE = 66 * MIB
+# What one rank tells the others about its call. NCCL sends it through the device.
+NOTES_BYTES = 2**15
 
 
 class Side(NamedTuple):
@@ -99,7 +101,8 @@ def _call_tensors(work: Workload) -> list[int]:
 def _merge_tensors(work: Workload, split: Split) -> list[int]:
     """What ranks send and receive, and the sums of the twin's merge or of the gradients."""
     elements = merged_elements(work, split)
-    return [elements * work.dtype.itemsize] * 3 + [elements * work.sum_bytes] * 3
+    notes = (work.ranks + 1) * NOTES_BYTES * (work.device.type == "cuda")
+    return [elements * work.dtype.itemsize] * 3 + [elements * work.sum_bytes] * 3 + [notes]
 
 
 def _tile_tensors(work: Workload, split: Split) -> list[int]:

@@ -31,8 +31,7 @@ def agreed_call(group: ProcessGroup, describe: Callable[[], Call]) -> Call:
     """The call that `describe` checks, if it is the same on every rank. All take the first rank's dropout."""
     with together("attention", group) as offers:
         call = describe()
-        rule = call.rule
-        tensors = {"q": call.q, "k": call.k, "v": call.v, "attn_mask": rule.bias, "sinks": call.sinks}
+        rule, tensors = call.rule, _tensors(call)
         samples = {f"the values of {name}": _sample(x) for name, x in tensors.items() if x is not None}
         offers.append((_description(call), samples, None if rule.seeds is None else rule.seeds.tolist()))
     descriptions, all_samples, seeds = zip(*offers, strict=True)
@@ -123,16 +122,22 @@ def _group(call: Call) -> ProcessGroup:
     return call.group
 
 
+def _tensors(call: Call) -> dict[str, Tensor | None]:
+    mask = call.rule.bias if call.rule.allowed is None else call.rule.allowed
+    return {"q": call.q, "k": call.k, "v": call.v, "attn_mask": mask, "sinks": call.sinks}
+
+
 def _description(call: Call) -> dict[str, Any]:
-    rule = call.rule
-    tensors = {"q": call.q, "k": call.k, "v": call.v, "sinks": call.sinks}
-    tensors["attn_mask"] = rule.bias if rule.allowed is None else rule.allowed
+    rule, tensors = call.rule, _tensors(call)
     return {f"the shape of {name}": None if x is None else tuple(x.shape) for name, x in tensors.items()} | {
         "the dtype": call.q.dtype,
         "where the inputs live and are computed": (call.q.device.type, call.device.type),
         "is_causal, window or query_offset": (rule.lower, rule.upper),
         "the checksum of seq_idx": None if rule.spans is None else zlib.crc32(rule.spans.cpu().numpy().tobytes()),
-        "how much attn_mask allows": None if rule.allowed is None else int(rule.allowed.count_nonzero()),
+        # A wider sum would copy the mask.
+        "the checksum of attn_mask": None
+        if rule.allowed is None
+        else int(rule.allowed.view(torch.uint8).sum(dtype=torch.uint8)),
         "scale": rule.scale,
         "softcap": rule.softcap,
         "dropout_p": rule.dropout_p,

@@ -123,6 +123,8 @@ class Request(NamedTuple):
             return "it attends in both directions"
         if self.mesh is None and fsdp.is_managed(self.backbone):
             return "of sharded weights it takes only FSDP2's, layer by layer and after enable_streaming on every rank"
+        if self.mesh is not None and not fsdp.is_managed(self.model):
+            return "FSDP2 would not see the loss. Apply fully_shard to the model with its head too"
         if mode is Mode.TRAIN and self.is_watched():
             return "hooks on the model's modules would see segments, and their own tensors get no gradient. Remove them"
         return None if mode is Mode.CACHE else self.obstacle_to_blocks()

@@ -59,7 +59,7 @@ def stream(request: Request, forward: Callable[..., Any]) -> MoeModelOutputWithP
     forward = functools.partial(forward, return_dict=True, **route.keywords)
     output = (_without_cache if route.whole.cache is None else _through_cache)(request, forward, route, shards)
     if shards is not None:
-        shards.lead_up_to_the_head()
+        output.last_hidden_state = output.last_hidden_state.to(shards.lead_up_to_the_head())
     return output
 
 

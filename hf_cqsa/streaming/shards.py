@@ -51,7 +51,7 @@ class ShardedWeights:
 
     def reduce(self, gradients: Iterable[Tensor | None] | None) -> None:
         """Add every rank's gradients of the trained parameters to this rank's sums. None stands for zeros."""
-        parts = []
+        parts: list[Tensor] = []
         for weight, gradient in zip(self.trained, gradients or [None] * len(self.trained), strict=True):
             dtype, mesh = accumulation_dtype(weight.dtype), weight.device_mesh
             whole = torch.zeros(weight.shape, dtype=dtype, device=self.device) if gradient is None else gradient
@@ -86,7 +86,8 @@ class Shards:
         self.backbone, self.rounds = backbone, rounds
         self.layers = [ShardedWeights(layer.modules(), device) for layer in backbone.layers]
         # FSDP's hooks have gathered the weights of the two modules whose forward is running, and will reduce them.
-        elsewhere = {model, *backbone.layers.modules(), backbone}
+        self.running = [module for module in dict.fromkeys((model, backbone)) if isinstance(module, FSDPModule)]
+        elsewhere = {*self.running, *backbone.layers.modules()}
         self.rest = ShardedWeights((module for module in model.modules() if module not in elsewhere), device)
         self.whole_rest = [x.requires_grad_(on) for x, on in zip(self.rest.gather(), self.rest.trains, strict=True)]
         # Autograd runs only what leads to a tensor that it is asked about, so every gathered layer leads to this one.
@@ -99,6 +100,9 @@ class Shards:
     def sweeping(self, backward: bool = False) -> Iterator[None]:
         self.timetable = Timetable(self.layers, self.rounds, backward)
         with contextlib.ExitStack() as stack:
+            for unit in self.running:
+                unit.unshard()  # the loss bypasses the backbone's output, whose hook would do this
+                stack.enter_context(fsdp.only_casting(unit))
             stack.enter_context(self.rest.replaced_by(self.whole_rest))
             for layer, weights in zip(self.backbone.layers, self.layers, strict=True):
                 if isinstance(layer, FSDPModule):
@@ -115,10 +119,13 @@ class Shards:
         return [gradient for each in (self.rest, *self.layers) for gradient in each.take_gradients()]
 
     @torch.no_grad()
-    def lead_up_to_the_head(self) -> None:
-        """The head may share a unit with the embeddings and the last norm, which FSDP then expects to have run."""
+    def lead_up_to_the_head(self) -> torch.dtype:
+        """The head may share a unit with the embeddings and the last norm, which FSDP then expects to have run.
+
+        Returns the dtype in which the head gets its input.
+        """
         token = torch.zeros(1, 1, dtype=torch.long, device=self.anchor.device)
-        self.backbone.norm(self.backbone.get_input_embeddings()(token))
+        return self.backbone.norm(self.backbone.get_input_embeddings()(token)).dtype
 
     def _run(self, weights: ShardedWeights, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         with weights.replaced_by(_Gathered.apply(self.anchor, self, weights)):

@@ -6,6 +6,7 @@ with a graph, and sends back through it the gradients of its results, its states
 
 import contextlib
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +52,7 @@ class Sweep:
 
     def forward(self) -> list[Tensor]:
         with contextlib.nullcontext() if self.shards is None else self.shards.sweeping():
-            return self._forward()
+            return self.stand_ins.run(self._forward) if self.plan.job.mode is Mode.TRAIN else self._forward()
 
     def backward(self, gradients: tuple[Tensor, ...]) -> list[Tensor | None]:
         """The gradients of the input, and of each trained parameter: the whole ones, then the sharded ones."""
@@ -61,9 +62,9 @@ class Sweep:
             )
         aliases = list(self.stand_ins.aliases.values())
         if self.shards is None:
-            return self._backward(gradients, aliases)
+            return self.stand_ins.run(partial(self._backward, gradients, aliases))
         with self.shards.sweeping(backward=True):
-            found = self._backward(gradients, aliases + self.shards.leaves)
+            found = self.stand_ins.run(partial(self._backward, gradients, aliases + self.shards.leaves))
         return [*found[: 1 + len(aliases)], *self.shards.gradients(found[1 + len(aliases) :])]
 
     def _forward(self) -> list[Tensor]:
@@ -132,14 +133,14 @@ class _Node(torch.autograd.Function):
         # Saved only so that autograd notices a change to any of them.
         ctx.save_for_backward(tokens, *parameters)
         ctx.sweep = sweep
-        return tuple(sweep.stand_ins.run(sweep.forward))
+        return tuple(sweep.forward())
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018
         try:
-            return None, *ctx.sweep.stand_ins.run(lambda: ctx.sweep.backward(gradients))
+            return None, *ctx.sweep.backward(gradients)
         finally:
             ctx.sweep.waiting.clear()
             ctx.sweep.store = ctx.sweep.shards = None

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -77,6 +77,13 @@ def with_fsdps_options(device):
     assert_same(gradients(streamed), step_of_one_process(plain, sum(steps, []))[1])  # noqa: RUF017
 
 
+def with_a_unit_for_the_backbone(device):
+    mesh, (streamed, plain) = world_mesh(device), pair(build("hybrid", device, layers="ma").train())
+    for unit in (*streamed.model.layers, streamed.model, streamed):
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    assert_same_steps(streamed, plain, device, LENGTHS[:2])
+
+
 def without_labels(device):
     streamed, plain = pair(build("window", device, tie_word_embeddings=True))
     sharded(streamed, world_mesh(device))
@@ -136,6 +143,10 @@ def an_obstacle_on_one_rank(device):
     batch, short = batches_of((20, 4), device)[dist.get_rank()], dist.get_rank() == 1
     with pytest.raises(ValueError if short else RuntimeError, match="output_hidden_states asks for every layer"):
         model(**batch, output_hidden_states=short)
+    headless = pair(build("hybrid", device).train())[0]
+    fully_shard(headless.model, mesh=world_mesh(device))
+    with pytest.raises(ValueError, match="with its head too"):
+        headless(**batches_of([20], device)[0])
 
 
 CHECKS = [
@@ -143,6 +154,7 @@ CHECKS = [
     under_fsdp,
     with_placements_that_differ,
     with_fsdps_options,
+    with_a_unit_for_the_backbone,
     without_labels,
     weights_stay_sharded,
     in_half_precision,

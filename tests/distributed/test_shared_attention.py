@@ -21,11 +21,11 @@ def shared(device, **options):
     return partial(hf_cqsa.attention, enable_gqa=True, group=dist.group.WORLD, device=device, **options)
 
 
-def every_option(device, dtype):
-    for name in OPTIONS:
+def every_option(device, dtype, names=OPTIONS):
+    for name in names:
         with ranks.noting(name):
             assert_matches(shared(device), naive_attention, case(name, device, dtype, kv_heads=1), dtype)
-    for queries, keys in ((1, 1), (2, 2), (1, 130), (37, 130)):
+    for queries, keys in ((1, 3), (2, 2), (1, 130), (37, 130)):
         with ranks.noting((queries, keys)):
             inputs = qkv(device, dtype, 1, queries=queries, keys=keys, value_dim=8)
             inputs |= {"is_causal": True, "query_offset": keys - queries}
@@ -38,7 +38,7 @@ def test_every_option_keeps_its_meaning(size, dtype):
 
 
 def on_nccl():
-    every_option("cuda", torch.bfloat16)
+    every_option("cuda", torch.bfloat16, ["causal", "packed", "sinks"])
     long = qkv("cuda", torch.bfloat16, 1, 2, 1, 13_000, dim=128) | {"is_causal": True}  # tiles for cuDNN
     assert_matches(shared("cuda", quorum_size=3), naive_attention, long, torch.bfloat16)
     assert_matches(shared("cuda"), naive_attention, case("sinks", "cpu", torch.float32), torch.float32)

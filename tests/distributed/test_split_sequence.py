@@ -8,24 +8,25 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.experimental import context_parallel
+from torch.nn.parallel import DistributedDataParallel
 from transformers import DynamicCache
 
 import hf_cqsa
 import ranks
+from data_parallel import gradients, sharded, step_of_one_process, world_mesh
 from oracles import assert_accurate
 from streaming_cases import loss_and_gradients
 from tiny import assert_same, hybrid, hybrid_config, token_ids
 
 
 def mean_over_ranks(step):
-    loss, gradients = step
-    tensors = [loss.detach().clone(), *gradients.values()]
+    loss, by_name = step
+    tensors = [loss.detach().clone(), *by_name.values()]
     for x in tensors:
         dist.all_reduce(x)
         x /= dist.get_world_size()
-    return tensors[0], gradients
+    return tensors[0], by_name
 
 
 def slowly_decaying(device, **fields):
@@ -126,7 +127,7 @@ def half_precision(device):
 
 def in_pytorchs_context(device):
     """It cuts the tensors in place, and leaves the labels unshifted and seq_idx whole."""
-    model, mesh = slowly_decaying(device, local_window=3), init_device_mesh(device, (dist.get_world_size(),))
+    model, mesh = slowly_decaying(device, local_window=3), world_mesh(device)
     model.set_attn_implementation("sdpa")
     # Later releases take a length that does not pair up, and then give each rank one stretch.
     for length in (24, 26) if torch.__version__ >= "2.13" and device == "cpu" else (24,):
@@ -137,14 +138,24 @@ def in_pytorchs_context(device):
             assert_same(mean_over_ranks(loss_and_gradients(model, **batch, seq_idx=seq_idx)), whole)
 
 
-@pytest.mark.parametrize("check", [options, half_precision, in_pytorchs_context])
+def under_ddp_and_fsdp(device):
+    model, ids, mesh = slowly_decaying(device, local_window=3), token_ids(device, 2, 30), world_mesh(device)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    batch, (first, second) = {"input_ids": ids, "labels": ids}, (copy.deepcopy(model) for _ in range(2))
+    expected = step_of_one_process(model, [batch] * mesh.size())[1]
+    for parallel in (DistributedDataParallel(first), sharded(hf_cqsa.shard_mixers(second, mesh=mesh), mesh)):
+        parallel(**hf_cqsa.split_sequence(batch)).loss.backward()
+        assert_same(gradients(parallel), expected)
+
+
+@pytest.mark.parametrize("check", [options, half_precision, in_pytorchs_context, under_ddp_and_fsdp])
 def test_on_two_ranks(check):
     ranks.run(2, check, "cpu")
 
 
 def on_nccl():
     random_cases(range(4), "cuda")
-    for check in (half_precision, in_pytorchs_context):
+    for check in (half_precision, in_pytorchs_context, under_ddp_and_fsdp):
         check("cuda")
 
 

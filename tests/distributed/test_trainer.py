@@ -10,11 +10,13 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, ParallelismConfig, PartialState
 from accelerate.state import AcceleratorState
+from packaging.version import Version
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, default_data_collator
 
@@ -107,7 +109,7 @@ def test_ddp_under_accelerate_launch(one_process, tmp_path):
     # --multi_gpu only starts the processes. With use_cpu=True they meet on gloo.
     command = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
     command += ["--main_process_ip", "127.0.0.1", "--main_process_port", port, __file__, tmp_path / "result"]
-    environment = os.environ | ranks.environment() | {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | ranks.environment()
     subprocess.run(command, env=environment, check=True, timeout=ranks.TEST_SECONDS)
     assert_same(pickle.loads((tmp_path / "result").read_bytes()), one_process)
 
@@ -128,10 +130,9 @@ def loaded_in_bf16(device, folder):
     return results
 
 
-def assert_trains_in_bf16(run, device, one_process, folder):
+def assert_trained_in_bf16(results, one_process):
     start = new_model()
-    start.save_pretrained(folder)
-    for weights, losses in run(loaded_in_bf16, device, folder)[0]:
+    for weights, losses in results:
         torch.testing.assert_close(losses, one_process[1], atol=0, rtol=2**-6)  # two steps of bf16's grid
         for name in ("model.layers.0.mamba.dt_bias", "model.layers.0.mamba.A_log", "model.layers.2.mamba.D"):
             moved, expected = (each[name] - start.state_dict()[name] for each in (weights, one_process[0]))
@@ -139,7 +140,8 @@ def assert_trains_in_bf16(run, device, one_process, folder):
 
 
 def test_fsdp_takes_a_hybrid_in_bf16(one_process, tmp_path):
-    assert_trains_in_bf16(lambda *arguments: ranks.run(2, *arguments), "cpu", one_process, tmp_path)
+    new_model().save_pretrained(tmp_path)
+    assert_trained_in_bf16(ranks.run(2, loaded_in_bf16, "cpu", tmp_path)[0], one_process)
 
 
 def with_context_parallelism(data_ranks):
@@ -153,6 +155,7 @@ def with_context_parallelism(data_ranks):
             return *result[:2], model(**default_data_collator(data)).loss
 
 
+@pytest.mark.skipif(Version(accelerate.__version__) < Version("1.16"), reason="it refuses every recurrent layer")
 @pytest.mark.parametrize("data_ranks", [1, 2])
 def test_context_parallelism(data_ranks):
     model, data = new_model(num_experts=4, router_aux_loss_coef=0.5), packed_and_padded_rows()
@@ -161,11 +164,16 @@ def test_context_parallelism(data_ranks):
     assert_same(ranks.run(2 * data_ranks, with_context_parallelism, data_ranks)[0], expected)
 
 
+def every_way(device, folder):
+    return streamed_under_ddp(device), streamed_under_fsdp(device), loaded_in_bf16(device, folder)
+
+
 @pytest.mark.gpu
 def test_on_nccl(one_process, tmp_path):
-    for function in (streamed_under_ddp, streamed_under_fsdp):
-        assert_same(ranks.run_on_gpu(function, "cuda")[0], one_process)
-    assert_trains_in_bf16(ranks.run_on_gpu, "cuda", one_process, tmp_path)
+    new_model().save_pretrained(tmp_path)
+    *in_fp32, in_bf16 = ranks.run_on_gpu(every_way, "cuda", tmp_path)[0]
+    assert_same(in_fp32, [one_process] * 2)
+    assert_trained_in_bf16(in_bf16, one_process)
 
 
 if __name__ == "__main__":
