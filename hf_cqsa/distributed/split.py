@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from hf_cqsa.distributed.agreement import require_same, together
 from hf_cqsa.distributed.stretches import STRETCHES, Stretches
+from hf_cqsa.hybrid.backbone import CQSAHybridModel
 from hf_cqsa.hybrid.tokens import find_documents
 from hf_cqsa.streaming.head import IGNORED
 
@@ -18,16 +19,22 @@ PADDING = {"input_ids": 0, "inputs_embeds": 0, "attention_mask": 0, "position_id
 PADDING |= {"labels": IGNORED, "shift_labels": IGNORED}
 
 
-def split_sequence(batch: Mapping[str, Any], group: ProcessGroup | None = None) -> dict[str, Any]:
-    """This rank's part of a batch, as keywords for a hybrid: `model(**split_sequence(batch, group)).loss`.
+def split_sequence(model: nn.Module, batch: Mapping[str, Any], group: ProcessGroup | None = None) -> dict[str, Any]:
+    """This rank's part of a batch, as keywords for a hybrid: `model(**split_sequence(model, batch)).loss`.
 
     The mean of the ranks' losses is the whole batch's loss, and the mean of their gradients is its gradient. DDP and
     FSDP take that mean.
 
     Args:
+        model: A hybrid, bare or wrapped by PEFT, DDP or FSDP. It is not changed.
         batch: The model's keywords for the whole sequence, the same on every rank and on the model's device.
         group: The ranks that share the sequence; all by default.
     """
+    if not any(isinstance(module, CQSAHybridModel) for module in model.modules()):
+        raise TypeError(
+            f"Only hybrids exchange their past between ranks; {type(model).__name__} would take each part for a whole "
+            "sequence. Use enable_streaming for it."
+        )
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, ProcessGroup):
         raise ValueError("split_sequence needs a process group that this rank belongs to. Call init_process_group.")

@@ -176,6 +176,16 @@ def test_on_a_mesh_of_two_axes():
     ranks.run(4, replicated_and_sharded)
 
 
+def test_shard_mixers_refuses_what_it_cannot_shard(monkeypatch):
+    with pytest.raises(ValueError, match="no Mamba-2 mixers"):
+        hf_cqsa.shard_mixers(build("llama"))
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
+    with pytest.raises(ValueError, match="cpu_ram_efficient_loading"):
+        hf_cqsa.shard_mixers(build("hybrid"))
+
+
 def on_nccl():
     for check in CHECKS:
         with ranks.noting(check.__name__):

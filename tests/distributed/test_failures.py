@@ -36,8 +36,9 @@ def attention(failure, direction="backward"):
 
 
 def split_sequence(failure):
+    model = build("window")
     with failing(MLP, "forward", failure):
-        build("window")(**hf_cqsa.split_sequence(batches_of([24], "cpu")[0])).loss.backward()
+        model(**hf_cqsa.split_sequence(model, batches_of([24], "cpu")[0])).loss.backward()
 
 
 def streaming(failure):

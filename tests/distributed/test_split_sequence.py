@@ -16,7 +16,7 @@ import hf_cqsa
 import ranks
 from data_parallel import gradients, sharded, step_of_one_process, world_mesh
 from oracles import assert_accurate
-from streaming_cases import loss_and_gradients
+from streaming_cases import build, loss_and_gradients
 from tiny import assert_same, hybrid, hybrid_config, token_ids
 
 
@@ -42,7 +42,7 @@ def slowly_decaying(device, **fields):
 
 def assert_same_step(model, **batch):
     whole = loss_and_gradients(model, **batch)
-    assert_same(mean_over_ranks(loss_and_gradients(model, **hf_cqsa.split_sequence(batch))), whole)
+    assert_same(mean_over_ranks(loss_and_gradients(model, **hf_cqsa.split_sequence(model, batch))), whole)
 
 
 def random_case(seed, device):
@@ -108,7 +108,7 @@ def options(device):
     lora = LoraConfig(target_modules=["q_proj", "in_proj"], init_lora_weights=False)
     assert_same_step(get_peft_model(copy.deepcopy(model), lora), **batch)
     with torch.no_grad():
-        part = hf_cqsa.split_sequence({"input_ids": ids, "output_hidden_states": True})
+        part = hf_cqsa.split_sequence(model, {"input_ids": ids, "output_hidden_states": True})
         split, whole = model(**part), model(ids, output_hidden_states=True)
         cut = part["cqsa_stretches"].cut
         assert_same([split.logits, *split.hidden_states], [cut(x) for x in (whole.logits, *whole.hidden_states)])
@@ -120,7 +120,7 @@ def half_precision(device):
     exact = loss_and_gradients(copy.deepcopy(model).double(), **batch)[1]
     with torch.autocast(device, torch.bfloat16):
         whole = loss_and_gradients(model, **batch)[1]
-        split = mean_over_ranks(loss_and_gradients(model, **hf_cqsa.split_sequence(batch)))[1]
+        split = mean_over_ranks(loss_and_gradients(model, **hf_cqsa.split_sequence(model, batch)))[1]
     flat = (torch.cat([x.flatten() for x in each.values()]) for each in (split, whole, exact))
     assert_accurate(*flat, torch.bfloat16, 2)
 
@@ -144,7 +144,7 @@ def under_ddp_and_fsdp(device):
     batch, (first, second) = {"input_ids": ids, "labels": ids}, (copy.deepcopy(model) for _ in range(2))
     expected = step_of_one_process(model, [batch] * mesh.size())[1]
     for parallel in (DistributedDataParallel(first), sharded(hf_cqsa.shard_mixers(second, mesh=mesh), mesh)):
-        parallel(**hf_cqsa.split_sequence(batch)).loss.backward()
+        parallel(**hf_cqsa.split_sequence(parallel, batch)).loss.backward()
         assert_same(gradients(parallel), expected)
 
 
@@ -173,7 +173,7 @@ def exchanged_bytes():
             mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
             mock.patch.object(dist, "reduce_scatter", wraps=dist.reduce_scatter) as scatter,
         ):
-            model(**hf_cqsa.split_sequence({"input_ids": ids, "labels": ids})).loss.backward()
+            model(**hf_cqsa.split_sequence(model, {"input_ids": ids, "labels": ids})).loss.backward()
         own = [call.args[1] for call in gather.call_args_list] + [call.args[0] for call in scatter.call_args_list]
         totals.append([x.nbytes for x in own if x.is_floating_point()])
     return totals
@@ -186,7 +186,7 @@ def test_recurrent_layers_exchange_only_their_states():
 
 def refusals():
     model, ids, odd = hybrid(), token_ids("cpu", 1, 16), dist.get_rank()
-    part = hf_cqsa.split_sequence({"input_ids": ids})
+    part = hf_cqsa.split_sequence(model, {"input_ids": ids})
     tuned = get_peft_model(hybrid(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     refused = {
         "for a cache": lambda: model(**part, past_key_values=DynamicCache(config=model.config)),
@@ -197,10 +197,10 @@ def refusals():
         "streaming is enabled": lambda: hf_cqsa.enable_streaming(hybrid())(**part),
         "prompt tuning": lambda: tuned(**part),
         "last token": lambda: hf_cqsa.CQSAHybridForSequenceClassification(hybrid_config())(**part),
-        "disagree on input_ids": lambda: hf_cqsa.split_sequence({"input_ids": ids.roll(odd)}),
+        "disagree on input_ids": lambda: hf_cqsa.split_sequence(model, {"input_ids": ids.roll(odd)}),
         "disagree on the keywords": lambda: model(**part, labels=part["input_ids"] if odd else None),
-        "must be .batch, 16 tokens": lambda: hf_cqsa.split_sequence({"input_ids": ids, "labels": ids[:, 1:]}),
-        "needs a whole batch": lambda: hf_cqsa.split_sequence(part),
+        "must be .batch, 16 tokens": lambda: hf_cqsa.split_sequence(model, {"input_ids": ids, "labels": ids[:, 1:]}),
+        "needs a whole batch": lambda: hf_cqsa.split_sequence(model, part),
     }
     for reason, call in refused.items():
         with pytest.raises((ValueError, NotImplementedError), match=reason):
@@ -210,4 +210,6 @@ def refusals():
 def test_what_cannot_be_split_is_refused():
     ranks.run(2, refusals)
     with pytest.raises(ValueError, match="init_process_group"):
-        hf_cqsa.split_sequence({"input_ids": token_ids("cpu", 1, 16)})
+        hf_cqsa.split_sequence(hybrid(), {"input_ids": token_ids("cpu", 1, 16)})
+    with pytest.raises(TypeError, match="Only hybrids"):
+        hf_cqsa.split_sequence(build("llama"), {"input_ids": token_ids("cpu", 1, 16)})
