@@ -4,10 +4,10 @@ import contextlib
 import os
 from unittest import mock
 
-from accelerate import DistributedType, PartialState
-from accelerate.state import AcceleratorState
 import torch
 import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -78,5 +78,3 @@ def accelerate_on(device, **environment):
             stack.enter_context(mock.patch.object(PartialState, "default_device", torch.device("cpu")))
             stack.enter_context(mock.patch.object(PartialState, "set_device", stay_on_the_cpu))
         yield
-
-

@@ -1,6 +1,5 @@
 """Trainer on several ranks, against Trainer in one process. As a script, this is what `accelerate launch` runs."""
 
-import contextlib
 import os
 import pickle
 import socket
@@ -14,8 +13,7 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, ParallelismConfig, PartialState
-from accelerate.state import AcceleratorState
+from accelerate import ParallelismConfig, PartialState
 from packaging.version import Version
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments, default_data_collator
