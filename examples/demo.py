@@ -33,9 +33,10 @@ def harbour_log(days: int) -> str:
 def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct", days: int = 180):
     device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
     with tempfile.TemporaryDirectory() as path:
-        # The same as: hf-cqsa convert SOURCE OUT --tokens 0
+        # The same as: hf-cqsa convert SOURCE OUT --tokens 0 --trials 0
         subprocess.run(
-            [sys.executable, "-m", "cqsa_conversion.cli", "convert", source, path, "--tokens", "0"], check=True
+            [sys.executable, "-m", "cqsa_conversion.cli", "convert", source, path, "--tokens", "0", "--trials", "0"],
+            check=True,
         )
         tokenizer = AutoTokenizer.from_pretrained(path)
         chat = [{"role": "user", "content": f"{harbour_log(days)}\n\n{QUESTION}"}]

@@ -62,6 +62,7 @@ class Effort(NamedTuple):
 class Text(NamedTuple):
     ids: Tensor
     origin: str
+    row_tokens: int = ROW_TOKENS
 
 
 def read_text(
@@ -77,7 +78,7 @@ def written_text(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, eff
     """Its seed is none of those that training text has."""
     length = max(min(ROW_TOKENS, model.config.max_position_embeddings, effort.tokens // FEWEST_WRITTEN_ROWS), 8)
     ids = Writer(model, tokenizer, length).prose(effort.tokens // length, "held out")
-    return Text(ids.flatten(), f"held-out text that {author} wrote")
+    return Text(ids.flatten(), f"held-out text that {author} wrote", length)
 
 
 def ready(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
@@ -91,7 +92,7 @@ def measure(
     models: list[PreTrainedModel], tokenizer: PreTrainedTokenizerBase, text: Text, effort: Effort
 ) -> Evaluation:
     """`models` are the model and, optionally, its teacher."""
-    length = min(ROW_TOKENS, models[0].config.max_position_embeddings, len(text.ids))
+    length = min(text.row_tokens, models[0].config.max_position_embeddings, len(text.ids))
     rows, filler = opened(text.ids[: len(text.ids) // length * length].view(-1, length), tokenizer), text.ids.tolist()
     all_trials = [make_trials(tokenizer, filler, *cell, effort.trials) for cell in effort.cells]
     prompt = text.ids[torch.arange(effort.prompt_tokens) % len(text.ids)]
