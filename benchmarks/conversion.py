@@ -101,7 +101,7 @@ def eight_billion():
         build(CONFIGS["llama"]()).save_pretrained(source)
         AutoTokenizer.from_pretrained(SOURCE).save_pretrained(source)
         torch.cuda.reset_peak_memory_stats()
-        converted("8B", "fits in 80 GB", source, tokens=8 * 2**15, data=[os.environ["TEXT"]], trials=1)
+        converted("8B", "fits in 80 GB", source, tokens=8 * 2**15, trials=1)
 
 
 if __name__ == "__main__":

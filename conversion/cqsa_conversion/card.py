@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from huggingface_hub import ModelCardData, snapshot_download
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from huggingface_hub.utils import filter_repo_objects
+from transformers.utils import CONFIG_NAME, cached_file
 from yaml import YAMLError, safe_load
 
 from cqsa_conversion.evaluation.report import HEAT_MAP_FILE, Evaluation, as_text, table
@@ -38,7 +39,10 @@ class Origin(NamedTuple):
     def of(cls, source: str) -> "Origin":
         folder, on_hub, metadata = Path(source), not Path(source).is_dir(), None
         if on_hub:
-            folder = Path(snapshot_download(source, allow_patterns=[CARD_FILE, *LICENCE_FILES]))
+            # Offline, the cache may hold the model without its card.
+            with contextlib.suppress(OSError):
+                snapshot_download(source, allow_patterns=[CARD_FILE, *LICENCE_FILES])
+            folder = Path(cached_file(source, CONFIG_NAME)).parent
         # A card that is missing or unreadable states no licence, and ours says so.
         with contextlib.suppress(OSError, UnicodeError, YAMLError):
             block = REGEX_YAML_BLOCK.search((folder / CARD_FILE).read_text(encoding="utf-8-sig"))
@@ -65,7 +69,7 @@ class Origin(NamedTuple):
         terms = (
             f"The base model's licence applies: {as_text(str(licence))}."
             if licence
-            else "The base model's card names no licence. Check its terms before you share this model."
+            else "No licence was found for the base model. Check its terms before you share this model."
         )
         sections = [
             f"---\n{header.to_yaml()}\n---",

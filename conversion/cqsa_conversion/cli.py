@@ -1,6 +1,7 @@
 """The `hf-cqsa` command."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -127,6 +128,8 @@ def _import(context: typer.Context, source: str, out: Path, trust_remote_code: b
     options = (each for each in context.command.params if each.name not in ("source", "out", "trust_remote_code"))
     if given := [each.opts[0] for each in options if context.params[each.name or ""] not in (each.default, ())]:
         raise ConversionError(f"{source} is a hybrid already, and is taken as it is. Leave out {', '.join(given)}.")
+    if os.environ.get("RANK", "0") != "0":  # under a launcher, one process is enough
+        return
     report = import_stock(source, out, trust_remote_code=trust_remote_code)
     typer.echo(f"Wrote {out}, with the same weights. Its logits differ by {report.logit_difference:.1e} of their size.")
 

@@ -1,7 +1,6 @@
 """The conversion, from a source to a saved and measured hybrid."""
 
 import hashlib
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -13,16 +12,17 @@ from torch import Tensor
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.card import Origin, describe
-from cqsa_conversion.devices import choose_device, has_bf16, widest_dtype
+from cqsa_conversion.devices import choose_device, explaining_out_of_memory, working_dtype
 from cqsa_conversion.evaluation.report import Evaluation
 from cqsa_conversion.evaluation.run import Effort, measure, read_text, ready, written_text
-from cqsa_conversion.loading import load_config, load_model, load_tokenizer
+from cqsa_conversion.loading import check_token_ids, load_config, load_model, load_tokenizer
 from cqsa_conversion.output import check_unused, new_folder
 from cqsa_conversion.progress import say
 from cqsa_conversion.recipe import DEFAULT_RATIO, DEFAULT_TOKENS, DEFAULT_WINDOW, Recipe
 from cqsa_conversion.saving import write_companions
 from cqsa_conversion.stages import Stages
 from cqsa_conversion.teacher import Teacher, check_expressible
+from cqsa_conversion.text.curriculum import Sizes
 from cqsa_conversion.text.files import read_tokens
 from cqsa_conversion.training.loop import make_accelerator
 from cqsa_conversion.weights import FAMILIES
@@ -36,6 +36,7 @@ class Report(NamedTuple):
     evaluation: Evaluation | None  # None on all but the main process
 
 
+@explaining_out_of_memory("Free it of other programs, or use a larger one, and run the same command.")
 def convert(
     source: str | Path,
     out: str | Path,
@@ -63,26 +64,30 @@ def convert(
     layers = None if attention_layers is None else tuple(sorted(set(attention_layers)))
     recipe = Recipe(attention_ratio, layers, window, tokens or 0, seed)
     recipe = _with_tokens(recipe, tokens, config.num_hidden_layers, device, bool(data))
+    step = Sizes.of(recipe.tokens, config.max_position_embeddings).step
+    recipe = replace(recipe, tokens=recipe.tokens // step * step)
     if column is not None and not (data or eval_data):
         raise ConversionError("--column names a column of --data or --eval-data. Give one of them too.")
     tokenizer = load_tokenizer(source, trust_remote_code)
     effort = Effort.of(device, config, tokenizer, trials=trials)
     own_tokens = read_tokens(data, tokenizer, recipe.tokens, column)
     text = read_text(eval_data, tokenizer, effort, column) if eval_data else None
+    highest = [int(ids.max()) for ids in (own_tokens, *([] if text is None else [text.ids])) if len(ids)]
+    check_token_ids(source, config, [tokenizer.bos_token_id, tokenizer.eos_token_id, *highest])
     origin, stored = Origin.of(source), load_model(source)
-    # Without training, layers are compared on one row, where they differ by less than half precision's noise.
-    dtype = torch.bfloat16 if recipe.tokens and has_bf16(device) else widest_dtype(stored)
-    teacher = Teacher(stored, tokenizer, device, dtype)
+    teacher = Teacher(stored, tokenizer, device, working_dtype(stored, device, recipe.tokens > 0))
 
     with open_workspace(out, _identity(teacher, recipe, own_tokens), accelerator) as work:
-        _check_space(work.folder, stored.get_memory_footprint())
-        kept, fitted = Stages(teacher, recipe, work).run(own_tokens)
+        stages = Stages(teacher, recipe, work)
+        if accelerator.is_main_process:
+            work.check_space(stages.disk_bytes())
+        kept, fitted = stages.run(own_tokens)
         accelerator.wait_for_everyone()
         if not accelerator.is_main_process:
             return Report(kept, config.num_hidden_layers, recipe.tokens, None)
         text = text or written_text(teacher.model, tokenizer, effort, "the teacher")
         model = teacher.finished_student(kept, window, fitted)
-        del teacher, fitted
+        del teacher, stages, fitted
         with new_folder(out, scratch_in=work.folder) as folder:
             with work.writing():
                 model.save_pretrained(folder)
@@ -114,11 +119,3 @@ def _identity(teacher: Teacher, recipe: Recipe, own_tokens: Tensor) -> dict[str,
     attention = recipe.attention_count(len(teacher.layers)) if layers is None else list(layers)
     options = {"attention": attention, "window": recipe.window, "tokens": recipe.tokens, "seed": recipe.seed}
     return options | {"source": teacher.fingerprint(), "data": hashlib.sha256(own_tokens.numpy().data).hexdigest()}
-
-
-def _check_space(folder: Path, model_bytes: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < model_bytes:
-        raise ConversionError(
-            f"The hybrid takes over {model_bytes / 2**30:.2f} GiB, and {folder} has {free / 2**30:.2f} GiB free. "
-            "Free some space, or name another output."
-        )

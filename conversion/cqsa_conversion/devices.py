@@ -1,5 +1,8 @@
 """Where the work runs, and in which precision."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
@@ -22,12 +25,28 @@ def choose_device(name: torch.device | str | None, accelerator: Accelerator | No
         raise ConversionError(f"The device {name} cannot be used; name another, such as cpu: {error}") from None
 
 
+@contextlib.contextmanager
+def explaining_out_of_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConversionError(f"The GPU ran out of memory. {remedy}\n{error}") from None
+
+
 def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def widest_dtype(model: PreTrainedModel) -> torch.dtype:
     return torch.float32 if model.num_parameters() < FP32_PARAMETERS else model.dtype
+
+
+def working_dtype(model: PreTrainedModel, device: torch.device, trains: bool) -> torch.dtype:
+    """Untrained layers are compared on one row, where they differ by less than half precision's noise."""
+    if trains and has_bf16(device):
+        return torch.bfloat16
+    # Small gradients vanish in fp16.
+    return torch.float32 if trains and model.dtype == torch.float16 else widest_dtype(model)
 
 
 def working_bytes(device: torch.device, held: int) -> int:

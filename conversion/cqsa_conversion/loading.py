@@ -1,7 +1,8 @@
 """Reads a checkpoint, and turns what can be wrong with it into errors that name the remedy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
@@ -60,7 +61,7 @@ def load_model(
             trust_remote_code=trust_remote_code,
             **options,
         )
-    except (OSError, SafetensorError) as error:
+    except (OSError, SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
         raise ConversionError(f"The weights of {source} are missing or damaged; fetch them again: {error}") from None
     if getattr(model, "peft_config", None):
         raise ConversionError(f"{source} holds a PEFT adapter. Merge it with merge_and_unload(), save, and use that.")
@@ -75,4 +76,14 @@ def load_model(
                 f"These tensors of {source} {problem}: {sorted(names)}. "
                 "Name a causal language model whose weights agree with its config."
             )
+    # A checkpoint whose head differs from its embeddings loads untied, whatever its config says.
+    model.config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     return model
+
+
+def check_token_ids(source: str | Path, config: PreTrainedConfig, ids: Iterable[int | None]) -> None:
+    if (highest := max(filter(None, ids), default=0)) >= config.vocab_size:
+        raise ConversionError(
+            f"The tokenizer of {source} gives the id {highest}, and its model has {config.vocab_size} embeddings. "
+            "Save the model's own tokenizer beside it."
+        )

@@ -12,6 +12,12 @@ from cqsa_kernels.divergence import divergence
 from hf_cqsa import CQSAHybridForCausalLM
 
 
+def probe_bytes(teacher: CQSAHybridForCausalLM, tokens: int) -> int:
+    """The teacher's logits, and three sets of every layer's input."""
+    config = teacher.config
+    return tokens * (config.vocab_size + 3 * config.num_hidden_layers * config.hidden_size) * teacher.dtype.itemsize
+
+
 class Probe:
     def __init__(self, teacher: CQSAHybridForCausalLM, student: CQSAHybridForCausalLM, rows: Rows) -> None:
         self.teacher, self.student, self.head = teacher.model, student.model, teacher.lm_head

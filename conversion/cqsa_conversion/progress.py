@@ -19,4 +19,4 @@ def say(message: str) -> None:
 
 
 def _speaks() -> bool:
-    return not distributed.is_initialized() or distributed.get_rank() == 0
+    return not (distributed.is_available() and distributed.is_initialized()) or distributed.get_rank() == 0

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from cqsa_conversion.calibration import FLOOR, TRAINING_FLOOR, calibrate
 from cqsa_conversion.choice import choose_layers, swap_layers
-from cqsa_conversion.probe import Probe
+from cqsa_conversion.devices import working_bytes
+from cqsa_conversion.probe import Probe, probe_bytes
 from cqsa_conversion.progress import bar, say
-from cqsa_conversion.recipe import Recipe
-from cqsa_conversion.teacher import Fitted, Teacher
+from cqsa_conversion.recipe import DEFAULT_WINDOW, Recipe
+from cqsa_conversion.teacher import Fitted, Teacher, empty_hybrid
 from cqsa_conversion.text.curriculum import PASSES, Curriculum, Sizes
+from cqsa_conversion.text.rows import Rows
 from cqsa_conversion.text.sample import calibration_row
 from cqsa_conversion.text.writing import Writer
 from cqsa_conversion.training import rates
-from cqsa_conversion.training.loop import train
+from cqsa_conversion.training.loop import CHECKPOINT_BYTES, train
 from cqsa_conversion.training.losses import Alignment, Distillation, Objective
 from cqsa_conversion.weights import hybrid_config
 from cqsa_conversion.workspace import Workspace
@@ -31,6 +33,20 @@ class Stages:
         self.teacher, self.recipe, self.work = teacher, recipe, work
         self.longest = teacher.model.config.max_position_embeddings
         self.sizes = Sizes.of(recipe.tokens, self.longest)
+        small = teacher.stored.num_parameters() <= rates.LARGEST_FULLY_TRAINED
+        self.distillation_rates = rates.DISTILLATION if small else rates.DISTILLATION._replace(rest=0.0)
+
+    def disk_bytes(self) -> int:
+        """The most that the workspace holds: the stages' results, and two checkpoints or else the saved model."""
+        config = hybrid_config(self.teacher.stored.config, self.recipe.attention_layers or (), self.recipe.window)
+        sizes = {name: weight.numel() for name, weight in empty_hybrid(config).named_parameters()}
+        trained = sum(
+            size for name, size in sizes.items() if self.recipe.tokens and self.distillation_rates.of(name, config)
+        )
+        results = 4 * (
+            sum(size for name, size in sizes.items() if ".mamba." in name) + 2 * trained + self.recipe.tokens
+        )
+        return results + max(2 * CHECKPOINT_BYTES * trained, sum(sizes.values()) * self.teacher.stored.dtype.itemsize)
 
     def run(self, data: Tensor) -> tuple[list[int], Fitted]:
         """The layers that keep attention, and the fitted tensors. `data` holds the user's tokens, if any."""
@@ -49,15 +65,17 @@ class Stages:
             kept = work.result("choice", lambda: self.chosen(fitted, curriculum))
             fitted = {name: tensor for name, tensor in fitted.items() if int(name.split(".")[2]) not in kept}
         if curriculum is not None:
-            small = self.teacher.stored.num_parameters() <= rates.LARGEST_FULLY_TRAINED
-            speeds = rates.DISTILLATION if small else rates.DISTILLATION._replace(rest=0.0)
-            fitted = self.trained(Distillation, speeds, kept, fitted, curriculum, steps[aligning:])
+            fitted = self.trained(Distillation, self.distillation_rates, kept, fitted, curriculum, steps[aligning:])
         return kept, fitted
 
     @torch.no_grad()
     def calibrated(self, kept: Sequence[int]) -> Fitted:
-        student = self.teacher.student(kept, self.recipe.window, {})
-        probe = Probe(self.teacher.model, student, calibration_row(self.teacher.tokenizer, self.longest))
+        rows = calibration_row(self.teacher.tokenizer, self.longest)
+        # A mixer that will not be trained must not make up for a shorter window than it gets.
+        student = self.teacher.student(
+            kept, self._window_within(rows) if self.recipe.tokens else self.recipe.window, {}
+        )
+        probe = Probe(self.teacher.model, student, rows)
         for layer in bar("Calibrating mixers", "layer", iterable=sorted(set(probe.layers) - set(kept))):
             calibrate(probe, layer, TRAINING_FLOOR if self.recipe.tokens else FLOOR)
         return {name: tensor for name, tensor in student.state_dict().items() if ".mamba." in name}
@@ -65,7 +83,8 @@ class Stages:
     def curriculum(self, data: Tensor) -> Curriculum:
         """The teacher writes whatever the user's data leaves missing."""
         length, teacher = self.sizes.short_row, self.teacher
-        text = [data[: len(data) // length * length].view(-1, length)]
+        # The last row is filled up from the start.
+        text = [data[torch.arange(math.ceil(len(data) / length) * length) % max(len(data), 1)].view(-1, length)]
         missing = math.ceil(self.recipe.tokens / PASSES / length) - len(text[0])
         if missing > 0:
             if len(data):
@@ -75,14 +94,23 @@ class Stages:
 
     @torch.no_grad()
     def chosen(self, fitted: Fitted, curriculum: Curriculum | None) -> list[int]:
-        student = self.teacher.student([], self.recipe.window, fitted)
-        count = self.recipe.attention_count(len(self.teacher.layers))
+        teacher = self.teacher
         if curriculum is None:
-            rows = calibration_row(self.teacher.tokenizer, self.longest)
-            return choose_layers(Probe(self.teacher.model, student, rows), count)
-        length = min(CHOICE_ROW_TOKENS, self.sizes.long_row)
-        probe = Probe(self.teacher.model, student, curriculum.rows(-1, length, 1, CHOICE_RECALL_SHARE))
-        return swap_layers(probe, choose_layers(probe, count))
+            rows = calibration_row(teacher.tokenizer, self.longest)
+        else:
+            length = min(CHOICE_ROW_TOKENS, self.sizes.long_row)
+            held = (
+                teacher.model.get_memory_footprint() + sum(x.numel() for x in fitted.values()) * teacher.dtype.itemsize
+            )
+            fitting = working_bytes(teacher.device, held) // probe_bytes(teacher.model, length)
+            rows = curriculum.rows(-1, min(max(fitting, 1), self.sizes.step // length), length, 1, CHOICE_RECALL_SHARE)
+        probe = Probe(teacher.model, teacher.student([], self._window_within(rows), fitted), rows)
+        kept = choose_layers(probe, self.recipe.attention_count(len(teacher.layers)))
+        return kept if curriculum is None else swap_layers(probe, kept)
+
+    def _window_within(self, rows: Rows) -> int:
+        """A window that covers the rows would miss nothing, and all layers would look alike."""
+        return min(self.recipe.window, max(rows.ids.shape[1] // 4, DEFAULT_WINDOW))
 
     def trained(
         self,
@@ -98,7 +126,6 @@ class Stages:
 
         def run(checkpoint: str) -> Fitted:
             student = teacher.student(kept, window, fitted, lambda name: speeds.of(name, config) > 0)
-            tensors = train(objective(student, teacher.model), speeds, curriculum, steps, self.work, checkpoint)
-            return {name: teacher.narrowed(name, tensor) for name, tensor in tensors.items()}
+            return train(objective(student, teacher.model), speeds, curriculum, steps, self.work, checkpoint)
 
         return fitted | self.work.joint_result(objective.__name__.lower(), run)

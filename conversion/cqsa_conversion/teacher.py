@@ -1,6 +1,7 @@
 """The teacher, and the students that share its weights."""
 
 import hashlib
+import json
 from collections.abc import Callable, Iterable
 
 import torch
@@ -13,6 +14,8 @@ from hf_cqsa import CQSAHybridConfig, CQSAHybridForCausalLM
 
 # The tensors that differ from the weight table's, by name.
 Fitted = dict[str, Tensor]
+# What a teacher's predictions and the training rows depend on, beside its weights.
+SETTINGS = ("rope_parameters", "max_position_embeddings", "rms_norm_eps", "hidden_act", "head_dim")
 
 
 def check_expressible(config: PreTrainedConfig, source: str) -> None:
@@ -46,7 +49,8 @@ class Teacher:
     def fingerprint(self) -> str:
         """Tells one teacher from another, whatever its folder, the device and the release of Transformers."""
         digest = hashlib.sha256(repr(sorted(self.tokenizer.get_vocab().items())).encode())
-        digest.update(repr(sorted(self.model.config.rope_parameters.items())).encode())
+        settings = {name: getattr(self.model.config, name) for name in SETTINGS}
+        digest.update(json.dumps(settings, sort_keys=True).encode())
         for name in sorted(self._source):
             digest.update(self._source[name].flatten()[::61].float().numpy().tobytes())
         return digest.hexdigest()
@@ -57,7 +61,7 @@ class Teacher:
         """What it `trains` is its own, in fp32. Of the rest, it shares with the teacher what is not `fitted`."""
         config = hybrid_config(self.stored.config, kept, window)
         config.attention_dropout = 0.0  # checkpointing needs training mode, and a resumed run the same result
-        model, weights = _empty(config), {}
+        model, weights = empty_hybrid(config), {}
         for name in model.state_dict():
             if trains(name):
                 weights[name] = self._tensor(name, config, fitted).to(self.device, torch.float32, copy=True)
@@ -66,21 +70,17 @@ class Teacher:
             elif name == "lm_head.weight" and config.tie_word_embeddings:
                 weights[name] = weights["model.embed_tokens.weight"]
             else:
-                weights[name] = self.narrowed(name, self._tensor(name, config, fitted)).to(self.device)
+                weights[name] = self._narrowed(name, self._tensor(name, config, fitted)).to(self.device)
         model.load_state_dict(weights, assign=True)
         for name, weight in model.named_parameters():
             weight.requires_grad_(trains(name))
         model.model.rotary_emb = type(model.model.rotary_emb)(config).to(self.device)
         return model.eval()
 
-    def narrowed(self, name: str, tensor: Tensor) -> Tensor:
-        """In the dtype in which the tensor is used."""
-        return tensor.float() if ".mamba." in name and tensor.dim() != 2 else tensor.to(self.dtype)
-
     def finished_student(self, kept: Iterable[int], window: int, fitted: Fitted) -> CQSAHybridForCausalLM:
         """On the CPU in the source's dtype, with the source's own bits wherever nothing was fitted."""
         config, dtype = hybrid_config(self.stored.config, kept, window), self.stored.dtype
-        weights = {name: self._tensor(name, config, fitted) for name in _empty(config).state_dict()}
+        weights = {name: self._tensor(name, config, fitted) for name in empty_hybrid(config).state_dict()}
         model = CQSAHybridForCausalLM.from_pretrained(None, config=config, state_dict=weights, dtype=dtype)
         if broken := [
             name for name, weight in model.state_dict().items() if name in fitted and not weight.isfinite().all()
@@ -88,10 +88,14 @@ class Teacher:
             raise ConversionError(f"These tensors are not finite in {dtype}: {broken}. Save the source in bfloat16.")
         return model
 
+    def _narrowed(self, name: str, tensor: Tensor) -> Tensor:
+        """In the dtype in which the tensor is used."""
+        return tensor.float() if ".mamba." in name and tensor.dim() != 2 else tensor.to(self.dtype)
+
     def _tensor(self, name: str, config: CQSAHybridConfig, fitted: Fitted) -> Tensor:
         return fitted[name] if name in fitted else starting_tensor(name, self._source, config)
 
 
-def _empty(config: CQSAHybridConfig) -> CQSAHybridForCausalLM:
+def empty_hybrid(config: CQSAHybridConfig) -> CQSAHybridForCausalLM:
     with torch.device("meta"):
         return CQSAHybridForCausalLM(config)

@@ -51,6 +51,14 @@ class Workspace:
         self._path(checkpoint).unlink(missing_ok=True)
         return self.read(name)
 
+    def check_space(self, needed: int) -> None:
+        held = sum(path.stat().st_size for path in self.folder.glob(f"*{RESULT}"))
+        if (free := shutil.disk_usage(self.folder).free + held) < needed:
+            raise ConversionError(
+                f"The conversion needs {needed / 2**30:.2f} GiB in {self.folder}, and {free / 2**30:.2f} GiB are free. "
+                "Free some space, or name another output."
+            )
+
     def has(self, name: str) -> bool:
         return self._path(name).exists()
 

@@ -6,12 +6,15 @@ import torch
 from huggingface_hub import ModelCard
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from cqsa_conversion import ConversionError
+from cqsa_conversion import ConversionError, card
 from cqsa_conversion.calibration import FLOOR
 from cqsa_conversion.choice import choose_layers, swap_layers
 from cqsa_conversion.convert import convert
+from cqsa_conversion.loading import load_model
+from cqsa_conversion.teacher import Teacher
+from cqsa_conversion.text.sample import sample_text
 from cqsa_conversion.weights import hybrid_config, refuse_leftovers
 from hf_cqsa import CQSAHybridForCausalLM
 from teachers import command, save_teacher
@@ -158,6 +161,12 @@ DAMAGE = {
     "damaged": lambda folder: (folder / "model.safetensors").write_bytes(
         (folder / "model.safetensors").read_bytes()[:9000]
     ),
+    "fetch them again": lambda folder: (
+        (folder / "model.safetensors").rename(folder / "pytorch_model.bin").write_text("version")
+    ),
+    "gives the id 97": lambda folder: PreTrainedTokenizerFast.from_pretrained(
+        folder, eos_token="<new>"
+    ).save_pretrained(folder),
     "score.weight": lambda folder: edit_weights(folder, lambda weights: weights | {"score.weight": torch.ones(1)}),
     "model.norm.weight": lambda folder: edit_weights(
         folder, lambda w: {k: v for k, v in w.items() if k != "model.norm.weight"}
@@ -244,15 +253,62 @@ def test_the_card_names_the_base_its_licence_the_recipe_and_the_figures(source, 
     text, out = tmp_path / "<b>*news*.txt", tmp_path / "out"
     text.write_text("All the news. " * 30)
     report = convert(source, out, attention_layers=[2], window=8, tokens=0, eval_data=[text], trials=2)
-    card = ModelCard.load(out / "README.md")
-    assert (card.data.license, card.data.license_name, card.data.base_model) == ("other", "[a]: b", None)
+    written = ModelCard.load(out / "README.md")
+    assert (written.data.license, written.data.license_name, written.data.base_model) == ("other", "[a]: b", None)
     for part in (
         "hybrid of llama",
         "1 of 4, as asked: [2]",
         "window of 8",
         f"{report.evaluation.model.perplexity:.2f}",
     ):
-        assert part in card.text
-    assert r"&lt;b&gt;\*news\*.txt" in card.text and (out / "LICENSE.txt").read_text() == "Terms"
+        assert part in written.text
+    assert r"&lt;b&gt;\*news\*.txt" in written.text and (out / "LICENSE.txt").read_text() == "Terms"
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in out.iterdir())
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+
+
+def test_a_head_that_differs_from_the_embeddings_is_the_teachers_whatever_the_config(source):
+    edit_config(source, tie_word_embeddings=True)
+    stored, ids = load_model(source), token_ids("cpu", 1, 20)
+    assert_same(Teacher(stored, None, torch.device("cpu"), torch.float32).model(ids).logits, stored(ids).logits)
+
+
+def test_a_window_beyond_the_built_in_row_still_gets_the_layers_that_matter(tmp_path):
+    source = save_teacher(tmp_path / "llama", quiet_layers=[0, 1])
+    assert convert(source, tmp_path / "out", attention_ratio=0.5, window=2048).attention_layers == [2, 3]
+
+
+def test_the_fitted_scales_do_better_than_the_floor_alone(source, tmp_path, monkeypatch):
+    def divergence(name):
+        return convert(
+            source, tmp_path / name, attention_layers=[3], window=0, eval_data=[text]
+        ).evaluation.model.divergence
+
+    (text := tmp_path / "text.txt").write_text(sample_text())
+    fitted = divergence("fitted")
+    monkeypatch.setattr("cqsa_conversion.calibration.TRUST", 0)
+    assert fitted < divergence("floor")
+
+
+def test_a_cached_model_converts_without_its_card(source, tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise FileNotFoundError
+
+    monkeypatch.setattr(card, "snapshot_download", offline)
+    monkeypatch.setattr(card, "cached_file", lambda _, name: source / name)
+    card.Origin.of("owner/name").write_card(tmp_path, "")
+    written = ModelCard.load(tmp_path / "README.md")
+    assert written.data.base_model == "owner/name" and "No licence was found" in written.text
+
+
+def test_too_little_disk_or_gpu_memory_is_named(source, tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    # Enough for the model, but not for two checkpoints.
+    monkeypatch.setattr(
+        "shutil.disk_usage", lambda _: SimpleNamespace(free=4 * (source / "model.safetensors").stat().st_size)
+    )
+    assert "Free some space" in run(source, tmp_path / "out", "--tokens", 2560).output
+    monkeypatch.setattr("cqsa_conversion.convert.measure", exhausted)
+    assert "ran out of memory" in run(source, tmp_path / "out", "--tokens", 0).output

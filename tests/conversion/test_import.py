@@ -161,3 +161,15 @@ def test_the_commands_go_there_and_back_with_the_licence(source, out, tmp_path):
     assert_same(AutoModelForCausalLM.from_pretrained(back)(ids).logits, stock(ids).logits)
     assert (back / "LICENSE").read_text() == "Terms"
     assert "must be one of" in command("export", out, tmp_path / "other", "--architecture", "jamba").output
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"return_dict": False}, {"attn_implementation": "flash_attention_2"}, {"pad_token_id": 97}],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_settings_that_do_not_touch_the_weights(settings, source, out):
+    stock, ids = save_stock(source, "mamba2", num_heads=32, head_dim=3), token_ids("cpu", 1, 9)
+    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | settings))
+    import_stock(source, out)
+    assert_same(AutoModelForCausalLM.from_pretrained(out)(ids, return_dict=True).logits, stock(ids).logits)

@@ -15,6 +15,7 @@ from cqsa_conversion.evaluation.recall import make_trials
 from cqsa_conversion.text import drills
 from cqsa_conversion.text.curriculum import Curriculum, Sizes
 from cqsa_conversion.text.files import read_tokens
+from cqsa_conversion.text.rows import render_chat
 from cqsa_conversion.text.sample import sample_words
 from cqsa_conversion.text.writing import REQUESTS, Writer
 from teachers import character_tokenizer
@@ -30,23 +31,23 @@ def read(*paths, limit=10_000, **options):
     return TOKENIZER.decode(read_tokens(paths, TOKENIZER, limit, **options).tolist())
 
 
-def table(column, delimiter=","):
-    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator="\n").writerows(
+def table(column):
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
         [["id", column], [], *enumerate(TEXTS[:3]), ["", ""], [9, " "], *enumerate(TEXTS[3:])]
     )
     return text.getvalue()
 
 
 def json_lines(column):
-    rows = [{"id": "a"} | {column: text} for text in ["", *TEXTS[:3], None, *TEXTS[3:]]]
+    rows = [{"id": "a", "messages": None} | {column: text} for text in ["", *TEXTS[:3], None, *TEXTS[3:]]]
     return "\n" + "\n \n".join(map(json.dumps, [*rows, {}]))
 
 
 @pytest.mark.parametrize(("mark", "newline", "column"), [("", "\n", "text"), ("\ufeff", "\r\n", " Text")])
-@pytest.mark.parametrize("name", ["a.csv", "a [1] #2.CSV", "a.tsv", "a.jsonl", "a.jsonl.gz", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.csv", "a [1] #2.CSV", "a.jsonl", "a.jsonl.gz", "a.parquet"])
 def test_files_as_people_save_them(name, mark, newline, column, tmp_path):
     path = tmp_path / name
-    text = json_lines(column) if "json" in name else table(column, "\t" if "tsv" in name else ",")
+    text = json_lines(column) if "json" in name else table(column)
     content = (mark + text.replace("\n", newline)).encode()
     path.write_bytes(gzip.compress(content) if name.endswith("gz") else content)
     if name.endswith("parquet"):
@@ -64,10 +65,30 @@ def test_plain_text(tmp_path):
     (first := tmp_path / "a.txt").write_bytes("\ufeffOne\r\n\r\n \r\nTwo".encode())
     (second := tmp_path / "b.md").write_text("# Three\n")
     assert (read(first, second), read(first, second, limit=6)) == ("One\nTwo\n# Three\n", "One# T")
+    assert read(second, first, limit=40) == "# Three\nOne\nTwo\n" and len(read(second, first, first, limit=23)) == 23
+
+
+def test_half_an_emoji_is_replaced(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(r'{"text": "cut \ud83d"}')
+    assert read(path) == "cut ?</s>"
+
+
+def test_a_templates_date_does_not_move():
+    dated = character_tokenizer(chat_template="{{ 'On ' + strftime_now('%d %b %Y') }}")
+    assert render_chat(dated, [{"role": "user", "content": ""}]) == "On 15 Jan 2025"
+
+
+@pytest.mark.parametrize(("needed", "kinds"), [("system", 3), ("tool", 2)])
+def test_a_template_that_refuses_a_lone_user_turn(needed, kinds):
+    demand = f"{{% if messages[0].role != '{needed}' %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+    assert len(Writer(hybrid(layers="a"), character_tokenizer(chat_template=demand + CHAT), 400).jobs(5, 0)) == kinds
 
 
 def test_chats_go_through_the_template(tmp_path):
-    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "2020-01-01"}]
+    chat = [
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "content": "2020-01-01"},
+    ]
     (path := tmp_path / "a.jsonl").write_text(
         json.dumps({"messages": chat, "text": "x"}) + '\n{"messages": [], "text": ""}'
     )
@@ -82,6 +103,8 @@ def test_a_hub_name_is_streamed(monkeypatch):
         "datasets.load_dataset", lambda **options: calls.append(options) or iter(lambda: {"text": "ab"}, 0)
     )
     assert read("owner/set:part", limit=4) == "ab</s>a"
+    read("owner/set::test", limit=1)
+    assert calls.pop() == {"path": "owner/set", "name": None, "split": "test", "streaming": True}
     assert calls == [{"path": "owner/set", "name": "part", "split": "train", "streaming": True}]
 
 
@@ -101,6 +124,9 @@ def test_a_hub_name_is_streamed(monkeypatch):
         ("a.jsonl", b'{"text": 5}', "int where text"),
         ("a.jsonl", b'{"messages": [{"from": "human"}]}', "role and a content"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "cannot be read"),
+        ("a.jsonl.xz", b"\xfd7zXZ\0" + bytes(40), "cannot be read"),
+        ("a.csv", b'messages\n"[{}]"', "chats as strings"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
         ("a.txt", "café".encode("cp1252"), "UTF-8"),
         ("a.txt", "text".encode("utf-16"), "UTF-8"),
         ("a.txt", b"", "no text"),
@@ -140,6 +166,7 @@ def test_a_stage_ends_on_long_rows_and_uses_all_its_text():
     for rows in batches:
         assert rows.ids.numel() == 2048 and rows.ids[:, 0].eq(tokenizer.bos_token_id).all()
         assert rows.weights.sum() == pytest.approx(1)
+    assert all((row > row.min()).sum() > 20 for row in batches[-1].weights)
     seen = torch.cat([rows.ids.flatten() for rows in batches])
     assert set(seen[seen >= 1000].tolist()) == set(range(1000, 1064))
 

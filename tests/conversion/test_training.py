@@ -6,6 +6,8 @@ import resource
 import signal
 import subprocess
 import sys
+from collections import defaultdict
+from types import SimpleNamespace
 
 import filelock
 import pytest
@@ -16,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from cqsa_conversion import ConversionError, output
 from cqsa_conversion.convert import convert
+from cqsa_conversion.devices import working_dtype
 from cqsa_conversion.text import curriculum
 from cqsa_conversion.training import loop, losses, rates
 from teachers import command, save_teacher
@@ -79,6 +82,26 @@ def test_training_brings_the_student_nearer(window, source, tmp_path, device):
         return (AutoModelForCausalLM.from_pretrained(tmp_path / str(tokens))(ids).logits - teacher(ids).logits).norm()
 
     assert distance(30_000) < 0.95 * distance(0)
+
+
+def test_each_stage_lowers_its_own_loss(source, tmp_path, monkeypatch):
+    seen, backward = defaultdict(list), loop._backward
+
+    def noting(objective, *arguments):
+        seen[objective.label].append(backward(objective, *arguments))
+        return seen[objective.label][-1]
+
+    monkeypatch.setattr(loop, "_backward", noting)
+    assert convert(source, tmp_path / "out", window=0, tokens=30_000, device="cpu").tokens == 117 * 256
+    assert len(seen) == 2 and all(sum(losses[-5:]) < 0.9 * sum(losses[:5]) for losses in seen.values())
+
+
+def test_training_never_runs_in_fp16():
+    large = SimpleNamespace(dtype=torch.float16, num_parameters=lambda: 7e9)
+    assert [working_dtype(large, torch.device("cpu"), trains) for trains in (False, True)] == [
+        torch.float16,
+        torch.float32,
+    ]
 
 
 @pytest.mark.parametrize("small", [True, False])
@@ -197,6 +220,11 @@ def test_another_conversions_progress_is_left_alone(source, tmp_path, monkeypatc
     for name, value in {"source": other, "window": 5, "tokens": 0, "seed": 1, "data": [data]}.items():
         with pytest.raises(ConversionError, match=f"differs.*{name}"):
             convert(**{"source": source, "out": out, "device": "cpu"} | SHORT | {name: value})
+    settings = json.loads((source / "config.json").read_text())
+    (source / "config.json").write_text(json.dumps(settings | {"rms_norm_eps": 0.1}))
+    with pytest.raises(ConversionError, match=r"differs.*source"):
+        convert(source, out, **SHORT, device="cpu")
+    (source / "config.json").write_text(json.dumps(settings))
     with filelock.FileLock(work / "lock"), pytest.raises(ConversionError, match="Another conversion"):
         convert(source, out, **SHORT, device="cpu")
     assert {path: path.read_bytes() for path in work.glob("*.*")} == before

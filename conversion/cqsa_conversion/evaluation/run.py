@@ -9,11 +9,11 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from cqsa_conversion import ConversionError
-from cqsa_conversion.devices import choose_device, has_bf16, widest_dtype
+from cqsa_conversion.devices import choose_device, explaining_out_of_memory, has_bf16, widest_dtype
 from cqsa_conversion.evaluation.measures import TIMED_TOKENS, costs, predictions
 from cqsa_conversion.evaluation.recall import DEPTHS, found_by_depth, make_trials, shortest_trial
 from cqsa_conversion.evaluation.report import Cell, Evaluation, Figures
-from cqsa_conversion.loading import load_config, load_model, load_tokenizer
+from cqsa_conversion.loading import check_token_ids, load_config, load_model, load_tokenizer
 from cqsa_conversion.progress import bar
 from cqsa_conversion.text.files import display_name, read_tokens
 from cqsa_conversion.text.rows import ROW_TOKENS, opened
@@ -113,6 +113,7 @@ def measure(
     return Evaluation(text.origin, rows.numel(), length, len(prompt), f"{hardware}, {dtype}", *figures)
 
 
+@explaining_out_of_memory("Free it of other programs, or use shorter --lengths.")
 def evaluate(
     model: str | Path,
     teacher: str | Path | None = None,
@@ -135,6 +136,7 @@ def evaluate(
         raise ConversionError("--column names a column of --data. Give both, or neither.")
     effort = Effort.of(device, configs[0], tokenizers[0], tokens, lengths, trials)
     text = read_text(data, tokenizers[0], effort, column) if data else None
+    check_token_ids(model, configs[0], [tokenizers[0].bos_token_id, 0 if text is None else int(text.ids.max())])
     models = [ready(load_model(source), device) for source in sources]
     text = text or written_text(models[-1], tokenizers[0], effort, "the model" if teacher is None else "the teacher")
     return measure(models, tokenizers[0], text, effort)

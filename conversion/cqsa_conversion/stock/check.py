@@ -57,7 +57,12 @@ def _logits(model: PreTrainedModel, ids: Tensor, positions: Tensor, dtype: torch
     hooks = [block.register_forward_pre_hook(widen) for block in blocks]
     hooks += [block.register_forward_hook(restore) for block in blocks]
     # Without a mask, the stock classes would take each jump in the positions for a new document.
-    inputs = {"attention_mask": torch.ones_like(ids), "position_ids": positions, "use_cache": False}
+    inputs = {
+        "attention_mask": torch.ones_like(ids),
+        "position_ids": positions,
+        "use_cache": False,
+        "return_dict": True,
+    }
     # Mamba-2's own forward would narrow the head's input to the stored dtype.
     logits = model.lm_head(backbone(ids, **inputs).last_hidden_state)
     for hook in hooks:

@@ -36,11 +36,8 @@ def export(model: str | Path, out: str | Path, *, architecture: str | None = Non
         write_weights(folder, ((target.architecture.stock_name(name), tensor) for name, tensor in tensors))
         write_companions(folder, hybrid, tokenizer)
         Origin.of(str(model)).copy_licence(folder)
-        fields = target.fields | {
-            "dtype": str(hybrid.dtype).removeprefix("torch."),
-            # A checkpoint whose head differs from its embeddings loads untied, whatever its config says.
-            "tie_word_embeddings": hybrid.lm_head.weight is hybrid.model.embed_tokens.weight,
-        }
+        tied = hybrid.config.tie_word_embeddings
+        fields = target.fields | {"dtype": str(hybrid.dtype).removeprefix("torch."), "tie_word_embeddings": tied}
         write_json(folder / CONFIG_NAME, fields)
         report = ExportReport(
             target.architecture.model_class, logit_difference(hybrid, load_model(folder)), target.notes

@@ -50,7 +50,9 @@ def import_stock(source: str | Path, out: str | Path, *, trust_remote_code: bool
         hybrid.config.save_pretrained(folder)
         Origin.of(str(source)).write_card(folder, "It has the base model's weights, unchanged.")
         del hybrid
-        difference = logit_difference(load_model(folder), load_model(source, trust_remote_code))
+        difference = logit_difference(
+            load_model(folder), load_model(source, trust_remote_code, attn_implementation="eager")
+        )
     attention_layers = [layer for layer, kind in enumerate(stock.layer_types) if kind == ATTENTION]
     return ImportReport(attention_layers, stock.num_hidden_layers, difference)
 
@@ -64,6 +66,9 @@ def _hybrid_config(stock: PreTrainedConfig) -> CQSAHybridConfig:
         fields |= {
             "intermediate_size": 0,
             "num_attention_heads": 1,
+            "head_dim": 2,
+            # Unlike Llama's embeddings, Mamba-2's do not mind a padding id beyond them.
+            "pad_token_id": stock.pad_token_id if (stock.pad_token_id or 0) < stock.vocab_size else None,
             "position_embedding_type": "nope",
             "max_position_embeddings": MAMBA2_POSITIONS,
         }

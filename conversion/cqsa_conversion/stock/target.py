@@ -69,7 +69,7 @@ def _obstacles_to_all(config: CQSAHybridConfig) -> list[str]:
             config.use_qk_norm and _has(config, ATTENTION)
         ),
         f"Its hidden_act is {config.hidden_act!r}, which a stock mixer would also apply to its convolution: serve it "
-        "with hf-cqsa.": config.hidden_act not in SILU,
+        "with hf-cqsa.": config.hidden_act not in SILU and config.intermediate_size > 0,
         f"Its {config.num_experts_per_tok} chosen experts keep their shares of the softmax over all "
         f"{config.num_experts}, and Granite's router rescales those to a sum of 1: serve it with hf-cqsa, or train "
         "with num_experts_per_tok = num_experts.": config.num_experts_per_tok < config.num_experts,
@@ -102,7 +102,7 @@ def _widening(config: CQSAHybridConfig, wanted_expand: int) -> tuple[int, int]:
     assert config.mamba_n_heads and config.mamba_d_head
     inner, hidden = config.mamba_n_heads * config.mamba_d_head, config.hidden_size
     width = wanted_expand * hidden if wanted_expand * hidden % inner == 0 else math.lcm(inner, hidden)
-    if width > MOST_COPIES * inner:
+    if width > MOST_COPIES * inner and _has(config, RECURRENT):
         raise ConversionError(
             f"A stock mixer's width is a multiple of hidden_size ({hidden}), and it would take {width // inner} copies "
             f"of this one's {inner} channels to reach one. Serve the model with hf-cqsa, or choose other mamba_n_heads."

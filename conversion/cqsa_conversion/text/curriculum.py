@@ -47,11 +47,10 @@ class Curriculum:
         """`stage` holds the steps of the stage that `step` belongs to."""
         is_long = step % LONG_EVERY == LONG_EVERY - 1 or stage.stop - step <= max(LONG_ENDING * len(stage), 1)
         length = self.sizes.long_row if is_long else self.sizes.short_row
-        return self.rows(step, length, 1 if is_long else DRILLED_SHARE, RECALL_SHARE)
+        return self.rows(step, self.sizes.step // length, length, 1 if is_long else DRILLED_SHARE, RECALL_SHARE)
 
-    def rows(self, step: int, length: int, drilled_share: float, recall_share: float) -> Rows:
+    def rows(self, step: int, count: int, length: int, drilled_share: float, recall_share: float) -> Rows:
         rng, short = random.Random(f"{self.seed} {step}"), self.sizes.short_row
-        count = self.sizes.step // length
         passes, place = divmod(step * (self.sizes.step // short), len(self.text))
         order = torch.randperm(len(self.text), generator=torch.Generator().manual_seed(hash((self.seed, passes))))
         starts = order[(place + torch.arange(count)) % len(order)]

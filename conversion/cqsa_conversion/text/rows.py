@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 ROW_TOKENS = 1024
+# Some chat templates write today's date, which would keep a run from resuming tomorrow.
+FIXED_DATE = "{% macro strftime_now(format) %}15 Jan 2025{% endmacro %}"
 
 
 class Rows(NamedTuple):
@@ -39,6 +41,11 @@ def encode_answer(tokenizer: PreTrainedTokenizerBase, cue: str, answer: str) -> 
     """Together, because some tokenizers treat the start of a text differently."""
     together, split = encode(tokenizer, cue + answer), len(encode(tokenizer, cue))
     return together[:split], together[split:]
+
+
+def render_chat(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, str]], awaits_answer: bool = False) -> str:
+    options = {"add_generation_prompt": awaits_answer, "chat_template": FIXED_DATE + tokenizer.get_chat_template()}
+    return tokenizer.apply_chat_template(chat, tokenize=False, **options)
 
 
 def opening(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -1,19 +1,22 @@
 """Lets a model write the text to train or to measure on."""
 
+import contextlib
 import functools
 import math
 import random
 from collections.abc import Callable
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
 
-from cqsa_conversion.devices import power_of_two_below, working_bytes
+from cqsa_conversion.devices import working_bytes
 from cqsa_conversion.progress import bar
-from cqsa_conversion.text.rows import encode, opening
+from cqsa_conversion.text.rows import encode, opening, render_chat
 from cqsa_conversion.text.sample import sample_words
 from hf_cqsa.streaming.footprint import Footprint
+from hf_cqsa.streaming.planner import MIN_SEGMENT
 
 # A little below 1, texts keep to their subject and name things again, which the new layers must learn to follow.
 TEMPERATURE = 0.9
@@ -39,8 +42,9 @@ class Writer:
         self.model, self.tokenizer, self.row_tokens = model, tokenizer, row_tokens
         footprint = Footprint.of(model.config, model.dtype.itemsize, model.dtype.itemsize)
         row = row_tokens * footprint.attention_layers * footprint.kv + footprint.states
+        row += max(SAMPLING_BYTES * footprint.vocab, min(row_tokens, MIN_SEGMENT) * footprint.running)
         room = working_bytes(model.device, model.get_memory_footprint())
-        self.batch = min(power_of_two_below(room // (row + SAMPLING_BYTES * footprint.vocab)), LARGEST_BATCH)
+        self.batch = min(max(room // row, 1), LARGEST_BATCH)
 
     def prose(self, rows: int, seed: str) -> Tensor:
         """[rows, row_tokens], each from a word of its own."""
@@ -85,8 +89,11 @@ class Writer:
         """What comes before and after a user's words, if the model chats and both leave room in a row."""
         if not self.tokenizer.chat_template:
             return None
-        chat = [{"role": "user", "content": PLACEHOLDER}]
-        text = self.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        text, turn = "", {"role": "user", "content": PLACEHOLDER}
+        # Some templates insist on a system turn.
+        for chat in ([turn], [{"role": "system", "content": "You are a helpful assistant."}, turn]):
+            with contextlib.suppress(TemplateError):
+                text = text or render_chat(self.tokenizer, chat, awaits_answer=True)
         head, found, tail = text.partition(PLACEHOLDER)
         longest = max(len(encode(self.tokenizer, f"{head}\n\n{request}{tail}")) for request in REQUESTS)
         return (head, tail) if found and head and longest < self.row_tokens // 2 else None

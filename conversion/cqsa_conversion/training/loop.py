@@ -4,18 +4,13 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import InitProcessGroupKwargs, broadcast_object_list
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_model_state_dict,
-    get_state_dict,
-    set_state_dict,
-)
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.devices import working_bytes
@@ -32,11 +27,14 @@ from hf_cqsa.streaming.footprint import Footprint
 CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 60.0, 0.05
 # An fp32 weight, its gradient and two moments, and autocast's copy.
 TRAINED_BYTES = 18
-WHOLE = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True, strict=False)
+# A weight and its moments.
+CHECKPOINT_BYTES = 12
+# The other processes wait while the first chooses the layers.
+LONGEST_WAIT = timedelta(hours=2)
 
 
 def make_accelerator() -> Accelerator:
-    accelerator = Accelerator(device_placement=False)
+    accelerator = Accelerator(device_placement=False, kwargs_handlers=[InitProcessGroupKwargs(timeout=LONGEST_WAIT)])
     engine = accelerator.distributed_type
     plain = engine is DistributedType.NO or engine.startswith("MULTI_")
     if not (plain or accelerator.is_fsdp2) or accelerator.mixed_precision not in ("no", "bf16"):
@@ -51,6 +49,9 @@ def train(
     objective: Objective, rates: Rates, curriculum: Curriculum, steps: range, work: Workspace, checkpoint: str
 ) -> dict[str, Tensor]:
     """The trained tensors by name; on the main process alone, if there are several."""
+    from torch.distributed.checkpoint import state_dict  # not in every build of PyTorch
+
+    whole = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True, strict=False)
     accelerator, label, device = work.accelerator, objective.label, objective.teacher.device
     part_tokens = _part_tokens(objective, curriculum.sizes.long_row)
     groups = parameter_groups(objective, rates, objective.model.config)
@@ -61,8 +62,8 @@ def train(
     if work.has(checkpoint):
         state = work.read(checkpoint)
         first = state["step"]
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"], options=WHOLE
+        state_dict.set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"], options=whole
         )
         del state
     due = time.monotonic() + CHECKPOINT_SECONDS
@@ -79,7 +80,7 @@ def train(
             # Only now are these weights known to be good.
             if step > first and broadcast_object_list([time.monotonic() >= due])[0]:
                 start = time.monotonic()
-                weights, moments = get_state_dict(model, optimizer, options=WHOLE)
+                weights, moments = state_dict.get_state_dict(model, optimizer, options=whole)
                 work.write(checkpoint, {"step": step, "model": weights, "optimizer": moments})
                 due = start + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / CHECKPOINT_SHARE)
             for group, peak in zip(optimizer.param_groups, peaks, strict=True):
@@ -88,7 +89,7 @@ def train(
             optimizer.zero_grad()
             progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
             progress.update()
-    trained: Any = get_model_state_dict(model, options=WHOLE)
+    trained: Any = state_dict.get_model_state_dict(model, options=whole)
     accelerator.free_memory()
     return trained
 
