@@ -41,6 +41,12 @@ def enable_checkpointing(model: PreTrainedModel) -> None:
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
 
 
+def is_checkpointing(model: PreTrainedModel) -> bool:
+    """Later releases warn about the earlier name."""
+    later = getattr(model, "is_activation_checkpointing", None)
+    return model.is_gradient_checkpointing if later is None else later
+
+
 def make_countable(cache: Cache | None) -> None:
     """Let a new cache of recurrent layers alone answer `get_seq_length`."""
     if cache is not None and cache.layers and not any(hasattr(layer, "get_seq_length") for layer in cache.layers):

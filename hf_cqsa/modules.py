@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers import modeling_utils
 from transformers.utils import output_capturing
 
@@ -29,9 +29,14 @@ def _origin(hook: Callable) -> str:
     return getattr(hook, "__module__", None) or ""
 
 
-def held_elements(weight: Tensor) -> int:
+def is_sharded(weight: Tensor) -> bool:
+    """Builds of PyTorch without torch.distributed cannot import DTensor."""
+    return hasattr(weight, "placements")
+
+
+def held_elements(weight: Any) -> int:
     """On this rank."""
-    return (weight.to_local() if isinstance(weight, DTensor) else weight).numel()
+    return (weight.to_local() if is_sharded(weight) else weight).numel()
 
 
 def has_activated_lora(model: nn.Module) -> bool:

@@ -16,6 +16,7 @@ from hf_cqsa.attention.layout import is_token_major
 from hf_cqsa.attention.mask import Mask, as_broadcastable, document_bounds, make_spans, split_dense_mask
 from hf_cqsa.attention.planner import Limits, Plan
 from hf_cqsa.attention.quorums import DIFFERENCE_SETS
+from hf_cqsa.distributed.agreement import device_of
 from hf_cqsa.sizes import parse_size
 
 SCHEDULES = ("cqs", "rectangles")
@@ -106,7 +107,9 @@ def attention(
     if group is None:
         result = attend(describe(), target)
     else:
-        result = torch.compiler.disable(_attend_together)(group, describe, target)
+        result = torch.compiler.disable(_attend_together)(
+            group, describe, target, device_of([q]) if device is None else torch.device(device)
+        )
     if out is not None:
         return out
     return result if q.dim() == 4 else result.view(*q.shape[:-1], v.shape[-1])
@@ -128,13 +131,15 @@ def plan(q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Plan:
     return Plan(forward, backward)
 
 
-def _attend_together(group: ProcessGroup, describe: Callable[[], Call], out: Tensor | None) -> Tensor:
+def _attend_together(
+    group: ProcessGroup, describe: Callable[[], Call], out: Tensor | None, device: torch.device
+) -> Tensor:
     if not isinstance(group, ProcessGroup):
         raise TypeError(
             f"group must be a process group that this rank belongs to, such as torch.distributed.group.WORLD or "
             f"mesh.get_group(name); got {group!r}. Only `plan` takes a number."
         )
-    return attend(sharing.agreed_call(group, describe), out)
+    return attend(sharing.agreed_call(group, describe, device), out)
 
 
 def _runnable_call(q: Tensor, *args: Any, **kwargs: Any) -> Call:

@@ -21,15 +21,15 @@ from hf_cqsa.attention.staging import cut
 from hf_cqsa.distributed.agreement import require_same, together
 
 Result = TypeVar("Result")
-SAMPLES, SAMPLE_STRIDE = 256, 2**31 - 1
+SAMPLES = 256
 # Copies of one tensor may have been rounded differently on their way here.
 SAMPLE_TOLERANCE = 0.05
 SAME_CALL = "With group=, every rank passes the same whole inputs and options."
 
 
-def agreed_call(group: ProcessGroup, describe: Callable[[], Call]) -> Call:
+def agreed_call(group: ProcessGroup, describe: Callable[[], Call], device: torch.device) -> Call:
     """The call that `describe` checks, if it is the same on every rank. All take the first rank's dropout."""
-    with together("attention", group) as offers:
+    with together("attention", group, device=device) as offers:
         call = describe()
         rule, tensors = call.rule, _tensors(call)
         samples = {f"the values of {name}": _sample(x) for name, x in tensors.items() if x is not None}
@@ -41,7 +41,7 @@ def agreed_call(group: ProcessGroup, describe: Callable[[], Call]) -> Call:
 
 
 def check_gradient(call: Call, dout: Tensor) -> None:
-    with together("attention's backward pass", _group(call)) as offers:
+    with together("attention's backward pass", _group(call), device=call.device) as offers:
         offers.append({"the gradient of the output": _sample(dout)})
     require_same(offers, "With group=, every rank computes the same loss from the whole output.", _close)
 
@@ -88,10 +88,10 @@ def _run_share(
     """`run` takes the common plan, this rank's tasks, and those of the ranks before it."""
     group = _group(call)
     # Without a budget each rank has planned for its own free memory.
-    with together("attention's plan", group) as offers:
+    with together("attention's plan", group, device=call.device) as offers:
         offers.append((plan.peak_device_bytes, plan.split))
     plan = PassPlan(plan.work, min(offers, key=lambda offer: offer[0])[1])
-    with together("attention's tasks", group):
+    with together("attention's tasks", group, device=call.device):
         shares = deal(without_hidden_tiles(list(plan.tasks()), call.rule.spans), plan.work)
         result = run(plan, shares[group.rank()], [task for share in shares[: group.rank()] for task in share])
     return plan, result
@@ -147,8 +147,9 @@ def _description(call: Call) -> dict[str, Any]:
 
 
 def _sample(x: Tensor) -> Tensor:
-    places = torch.arange(min(SAMPLES, x.numel()), device=x.device) * SAMPLE_STRIDE % max(x.numel(), 1)
-    return x.detach().take(places).cpu().double().nan_to_num(0, 0, 0)
+    generator = torch.Generator().manual_seed(0)
+    places = torch.randint(max(x.numel(), 1), (min(SAMPLES, x.numel()),), generator=generator, device="cpu")
+    return x.detach().take(places.to(x.device)).cpu().double().nan_to_num(0, 0, 0)
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -13,7 +13,7 @@ from transformers.masking_utils import and_masks, causal_mask_function, packed_s
 from hf_cqsa.attention.interface import cqsa_attention
 from hf_cqsa.attention.lazy_mask import LazyMask, describe_mask
 from hf_cqsa.compat import CACHE_NAMES
-from hf_cqsa.distributed.agreement import require_same, together
+from hf_cqsa.distributed.agreement import device_of, require_same, together
 from hf_cqsa.distributed.keys import SplitKeys
 from hf_cqsa.distributed.recurrence import split_piece
 from hf_cqsa.distributed.stretches import STRETCHES, Stretches
@@ -95,7 +95,9 @@ def _tokens(kwargs: Keywords) -> Tensor:
 
 
 def _agree(model: PreTrainedModel, stretches: Stretches, kwargs: Keywords) -> None:
-    with together(f"the forward pass of {type(model).__name__}", stretches.group) as offers:
+    with together(
+        f"the forward pass of {type(model).__name__}", stretches.group, device=device_of(kwargs.values())
+    ) as offers:
         if obstacle := _obstacle(model, stretches, kwargs):
             raise ValueError(f"This call is split between ranks, and cannot be: {obstacle}.")
         shapes = {name: tuple(x.shape) for name, x in kwargs.items() if isinstance(x, Tensor)}

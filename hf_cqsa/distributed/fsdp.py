@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.utils._pytree import tree_map_only
 
 from hf_cqsa.modules import is_fsdp_hook
@@ -21,13 +20,18 @@ def is_managed(module: nn.Module) -> bool:
     return vars(module).get("_is_fsdp_managed_module", False)
 
 
+def is_unit(module: nn.Module) -> bool:
+    """Whether it is an FSDPModule, which builds of PyTorch without torch.distributed cannot import."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def mesh_of(model: nn.Module) -> DeviceMesh | None:
     """The ranks over which FSDP2 has sharded the model's weights, if it has."""
-    groups = (_parameter_group(module) for module in model.modules() if isinstance(module, FSDPModule))
+    groups = (_parameter_group(module) for module in model.modules() if is_unit(module))
     return next((group.mesh_info.mesh for group in groups if group is not None), None)
 
 
-def gradient_divisor(unit: FSDPModule) -> float | None:
+def gradient_divisor(unit: nn.Module) -> float | None:
     """What `set_gradient_divide_factor` has set."""
     return getattr(_parameter_group(unit), "gradient_divide_factor", None)
 
@@ -54,11 +58,11 @@ def _parameter_group(unit: Any) -> Any:
     return unit._get_fsdp_state()._fsdp_param_group
 
 
-def _cast_inputs(policy: MixedPrecisionPolicy, module: nn.Module, *inputs: Any) -> tuple:
+def _cast_inputs(policy: Any, module: nn.Module, *inputs: Any) -> tuple:
     return _cast(inputs, policy.param_dtype if policy.cast_forward_inputs else None)
 
 
-def _cast_output(policy: MixedPrecisionPolicy, module: nn.Module, args: tuple, output: Tree) -> Tree:
+def _cast_output(policy: Any, module: nn.Module, args: tuple, output: Tree) -> Tree:
     return _cast(output, policy.output_dtype)
 
 

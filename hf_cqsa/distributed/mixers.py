@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.modeling_utils import is_fsdp_enabled
 
 from hf_cqsa.distributed.fsdp import is_managed
@@ -23,6 +22,8 @@ def shard_mixers(model: Model, **options: Any) -> Model:
         model: A hybrid, bare or wrapped by PEFT. It is changed in place, and returned.
         options: Keywords of `fully_shard`, such as `mesh` and `mp_policy`. Give the rest of the model the same.
     """
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # not in every build of PyTorch
+
     mixers = [module for module in model.modules() if isinstance(module, Mamba2Mixer)]
     if not mixers:
         raise ValueError(f"This {type(model).__name__} has no Mamba-2 mixers. FSDP takes it as it is.")

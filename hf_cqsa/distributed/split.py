@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from hf_cqsa.distributed.agreement import require_same, together
+from hf_cqsa.distributed.agreement import device_of, require_same, together
 from hf_cqsa.distributed.stretches import STRETCHES, Stretches
 from hf_cqsa.hybrid.backbone import CQSAHybridModel
 from hf_cqsa.hybrid.tokens import find_documents
@@ -38,7 +38,7 @@ def split_sequence(model: nn.Module, batch: Mapping[str, Any], group: ProcessGro
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, ProcessGroup):
         raise ValueError("split_sequence needs a process group that this rank belongs to. Call init_process_group.")
-    with together("split_sequence", group) as offers:
+    with together("split_sequence", group, device=device_of(batch.values())) as offers:
         along = _along_the_sequence(batch)
         offers.append({"the batch's keys": sorted(batch)} | {name: _checksum(x) for name, x in along.items()})
     require_same(offers, "All ranks that share a sequence need the same batch, so give them the same sampler.")
@@ -46,15 +46,18 @@ def split_sequence(model: nn.Module, batch: Mapping[str, Any], group: ProcessGro
     padded = length + -length % count
     stretches = Stretches(group, tokens=padded // group.size())
     if padded > length:
-        along = _padded(along, padded - length)
+        along = _padded(along, padded - length, batch.get("ignore_index", IGNORED))
     others = {name: value for name, value in batch.items() if not name.startswith("cu_seq_lens")}
     if others.get("num_items_in_batch") is not None:
-        others["num_items_in_batch"] = others["num_items_in_batch"] / group.size()
+        # As a tensor, FSDP's mixed precision would round it.
+        others["num_items_in_batch"] = float(others["num_items_in_batch"]) / group.size()
     return others | {name: stretches.cut(x) for name, x in along.items()} | {STRETCHES: stretches}
 
 
 def _along_the_sequence(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     along = {name: batch[name] for name in PADDING if batch.get(name) is not None}
+    if not all(isinstance(x, Tensor) for x in along.values()):
+        raise TypeError('split_sequence needs tensors. Call the tokenizer with return_tensors="pt".')
     tokens = along.get("input_ids", along.get("inputs_embeds"))
     if tokens is None or tokens.dim() < 2 or 0 in tokens.shape[:2] or STRETCHES in batch:
         raise ValueError("split_sequence needs a whole batch with input_ids or inputs_embeds of [batch, tokens].")
@@ -74,9 +77,9 @@ def _checksum(x: Tensor) -> tuple[tuple[int, ...], int | None]:
     return tuple(x.shape), None if x.is_floating_point() else int((x * weights).sum())
 
 
-def _padded(along: dict[str, Tensor], count: int) -> dict[str, Tensor]:
-    tokens = next(iter(along.values()))
+def _padded(along: dict[str, Tensor], count: int, ignored: int) -> dict[str, Tensor]:
+    tokens, fills = next(iter(along.values())), PADDING | {"labels": ignored, "shift_labels": ignored}
     along = {"attention_mask": tokens.new_ones(tokens.shape[:2], dtype=torch.bool)} | along
     return {
-        name: torch.cat([x, x.new_full((len(x), count, *x.shape[2:]), PADDING[name])], 1) for name, x in along.items()
+        name: torch.cat([x, x.new_full((len(x), count, *x.shape[2:]), fills[name])], 1) for name, x in along.items()
     }

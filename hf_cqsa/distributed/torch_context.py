@@ -15,8 +15,10 @@ STOCK_SDPA = torch._C._nn.scaled_dot_product_attention
 
 def is_recognisable() -> bool:
     """False if PyTorch has changed its means, so that accelerate refuses the model instead of training it wrongly."""
-    from torch.distributed.tensor.experimental._context_parallel import _attention
-
+    try:
+        from torch.distributed.tensor.experimental._context_parallel import _attention
+    except ImportError:
+        return False
     return hasattr(_attention, "_distribute_function")
 
 

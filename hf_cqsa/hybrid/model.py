@@ -11,7 +11,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.models.jamba.modeling_jamba import load_balancing_loss_func
 from transformers.utils.generic import can_return_tuple
 
-from hf_cqsa.compat import CACHE, make_countable
+from hf_cqsa.compat import CACHE, is_checkpointing, make_countable
 from hf_cqsa.distributed import torch_context
 from hf_cqsa.distributed.calls import prepare_head, refuse_classifier, splittable
 from hf_cqsa.distributed.stretches import STRETCHES, Stretches
@@ -120,7 +120,7 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
             torch.is_grad_enabled()
             and like.requires_grad
             and not router_logits[-1].requires_grad
-            and self.is_gradient_checkpointing
+            and is_checkpointing(self)
         ):
             raise ValueError("Reentrant checkpointing cuts off the balancing loss. Set use_reentrant=False.")
         if stretches is not None:  # the loss is a product of two means over the whole sequence

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from hf_cqsa.distributed.agreement import world_size
 from hf_cqsa.sizes import parse_size
 from hf_cqsa.streaming.calls import call_backbone, call_head
 from hf_cqsa.streaming.footprint import DYNAMIC_ROPE, HYBRID
@@ -42,7 +42,7 @@ def enable_streaming(model: Model, device_memory: int | str | None = None, segme
         raise ValueError(
             f"{type(backbone).__name__} is custom code, which may not stream exactly. Load the stock class."
         )
-    weights //= dist.get_world_size() if dist.is_initialized() else 1  # FSDP may yet shard them
+    weights //= world_size()  # FSDP may yet shard them
     if settings.device_memory is not None and settings.device_memory <= weights:
         raise ValueError(f"device_memory includes the weights, which take {weights:,} bytes; got {device_memory!r}.")
     root.set_attn_implementation("cqsa")

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
-from hf_cqsa.modules import adapters_left_to_autocast
+from hf_cqsa.modules import adapters_left_to_autocast, is_sharded
 
 # What a user may switch between a forward and its backward pass: the mode, and PEFT's adapters.
 SETTINGS = ("training", "_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
@@ -102,7 +101,7 @@ class StandIns(nn.Module):
         super().__init__()
         self.model = model
         trained = ((name, weight) for name, weight in self.named_parameters() if weight.requires_grad)
-        self.trained = {name: weight for name, weight in trained if not isinstance(weight, DTensor)}  # see shards.py
+        self.trained = {name: weight for name, weight in trained if not is_sharded(weight)}  # see shards.py
         self.aliases = {name: weight.detach().requires_grad_() for name, weight in self.trained.items()}
         self.settings = [(module, _settings(module)) for module in model.modules()]
 

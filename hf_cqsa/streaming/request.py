@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache
 
 from hf_cqsa.compat import CACHE_NAMES, records_past
 from hf_cqsa.distributed import fsdp
-from hf_cqsa.modules import has_activated_lora, has_users_hooks, held_elements
+from hf_cqsa.modules import has_activated_lora, has_users_hooks, held_elements, is_sharded
 from hf_cqsa.streaming.cache import tokens_on_host
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.head import Head
@@ -137,6 +137,6 @@ class Request(NamedTuple):
             return None
         weights = list(self.model.parameters())
         sharded = any(map(fsdp.is_managed, self.model.modules())) or any(hasattr(weight, "ds_id") for weight in weights)
-        if sharded or any(weight.device != self.tokens.device or hasattr(weight, "placements") for weight in weights):
+        if sharded or any(weight.device != self.tokens.device or is_sharded(weight) for weight in weights):
             return "it needs all weights whole, on the device of the input"
         return None

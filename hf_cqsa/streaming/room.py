@@ -1,11 +1,13 @@
 """How much memory a call may take."""
 
+import os
 from pathlib import Path
 
 import psutil
 import torch
 from torch import nn
 
+from hf_cqsa.distributed.agreement import world_size
 from hf_cqsa.modules import held_elements
 from hf_cqsa.streaming.host import reusable_bytes
 
@@ -25,8 +27,10 @@ def device_room(model: nn.Module, device: torch.device, cap: int | None) -> int:
 
 
 def host_room() -> int:
+    """The ranks of one machine plan at the same moment, so each takes an equal part."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) if world_size() > 1 else 1
     free = psutil.virtual_memory().available
     # A container is killed at its own limit, which psutil does not see.
     if CONTAINER_LIMIT.exists() and (limit := CONTAINER_LIMIT.read_text().strip()).isdigit():
-        free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return free + reusable_bytes()
+        free = min(free, int(limit) - ranks * psutil.Process().memory_info().rss)
+    return free // ranks + reusable_bytes()

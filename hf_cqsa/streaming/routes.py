@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from hf_cqsa.compat import CACHE
+from hf_cqsa.compat import CACHE, is_checkpointing
 from hf_cqsa.distributed.agreement import require_same, together
 from hf_cqsa.streaming import room
 from hf_cqsa.streaming.cache import growing_layers
@@ -67,12 +67,12 @@ def _common_route(request: Request) -> tuple[Route | None, Shards | None]:
     """Ranks that share their weights all stream if one has to."""
     assert request.mesh is not None
     groups = request.mesh.get_all_groups()
-    with together("the choice to stream", *groups) as streams:
+    with together("the choice to stream", *groups, device=request.tokens.device) as streams:
         route = _route(request)
         streams.append(route is not None)
     if not any(streams):
         return None, None
-    with together("the plan of a streamed call", *groups) as offers:
+    with together("the plan of a streamed call", *groups, device=request.tokens.device) as offers:
         route = route or _route(request, forced=True)
         assert route is not None
         plan, job = route.plan, route.plan.job
@@ -87,7 +87,7 @@ def _common_route(request: Request) -> tuple[Route | None, Shards | None]:
 def _route(request: Request, forced: bool = False) -> Route | None:
     backbone, tokens, job = request.backbone, request.tokens, request.job()
     asked = settings_of(backbone)
-    whole_bytes = job.whole_bytes(backbone.training and backbone.is_gradient_checkpointing)
+    whole_bytes = job.whole_bytes(backbone.training and is_checkpointing(backbone))
     if asked is None and whole_bytes < SURELY_FITS:
         return None
     cap, segment_tokens = asked or Settings()

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Partial
 
 from cqsa_kernels.dispatch import accumulation_dtype
 from hf_cqsa.distributed import fsdp
+from hf_cqsa.modules import is_sharded
 from hf_cqsa.streaming.recompute import overridden, swapped
 from hf_cqsa.streaming.timetable import Rounds, Timetable
 
@@ -25,14 +24,14 @@ class ShardedWeights:
 
     def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
         modules, self.device = list(modules), device
-        self.units = [module for module in modules if isinstance(module, FSDPModule)]
+        self.units: list[Any] = [module for module in modules if fsdp.is_unit(module)]
         for unit in self.units:
             unit.reshard()
         # Tied parameters have several slots.
         self.slots: dict[Any, list[tuple[dict[str, Any], str]]] = {}
         for module in modules:
             for name, weight in module._parameters.items():
-                if isinstance(weight, DTensor):
+                if weight is not None and is_sharded(weight):
                     self.slots.setdefault(weight, []).append((module._parameters, name))
         self.trains = [weight.requires_grad for weight in self.slots]
         self.trained = [weight for weight in self.slots if weight.requires_grad]
@@ -45,12 +44,14 @@ class ShardedWeights:
         whole = [store[name].detach().clone() for (store, name), *_ in self.slots.values()]
         for unit in self.units:
             unit.reshard()
-        if any(isinstance(weight, DTensor) for weight in whole):
+        if any(map(is_sharded, whole)):
             raise ValueError("Streaming takes weights that FSDP2 alone has sharded. Leave out tensor parallelism.")
         return whole
 
     def reduce(self, gradients: Iterable[Tensor | None] | None) -> None:
         """Add every rank's gradients of the trained parameters to this rank's sums. None stands for zeros."""
+        from torch.distributed.tensor import DTensor, Partial  # not in every build of PyTorch
+
         parts: list[Tensor] = []
         for weight, gradient in zip(self.trained, gradients or [None] * len(self.trained), strict=True):
             dtype, mesh = accumulation_dtype(weight.dtype), weight.device_mesh
@@ -86,7 +87,7 @@ class Shards:
         self.backbone, self.rounds = backbone, rounds
         self.layers = [ShardedWeights(layer.modules(), device) for layer in backbone.layers]
         # FSDP's hooks have gathered the weights of the two modules whose forward is running, and will reduce them.
-        self.running = [module for module in dict.fromkeys((model, backbone)) if isinstance(module, FSDPModule)]
+        self.running: list[Any] = [module for module in dict.fromkeys((model, backbone)) if fsdp.is_unit(module)]
         elsewhere = {*self.running, *backbone.layers.modules()}
         self.rest = ShardedWeights((module for module in model.modules() if module not in elsewhere), device)
         self.whole_rest = [x.requires_grad_(on) for x, on in zip(self.rest.gather(), self.rest.trains, strict=True)]
@@ -105,7 +106,7 @@ class Shards:
                 stack.enter_context(fsdp.only_casting(unit))
             stack.enter_context(self.rest.replaced_by(self.whole_rest))
             for layer, weights in zip(self.backbone.layers, self.layers, strict=True):
-                if isinstance(layer, FSDPModule):
+                if fsdp.is_unit(layer):
                     stack.enter_context(fsdp.only_casting(layer))
                 inner = fsdp.unwrapped(layer)
                 forward = partial(self._run, weights, layer.forward if inner is layer else inner)

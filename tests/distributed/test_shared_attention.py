@@ -152,6 +152,10 @@ def disagreements():
     for name, difference in differences.items():
         with pytest.raises(ValueError, match=f"Ranks 0 and 1 .* disagree on .*{name}"):
             shared("cpu")(**inputs | (difference if odd else {}))
+    large = torch.randn(2, 4, 256, 16)
+    large[0, 1:] *= -1 if odd else 1
+    with pytest.raises(ValueError, match="values of q"):
+        shared("cpu")(q=large, k=large, v=large)
     with pytest.raises(ValueError if odd else RuntimeError, match="window must be at least 1"):
         shared("cpu")(**inputs, window=0 if odd else 1)
     out = shared("cpu")(**inputs | {"q": inputs["q"].requires_grad_()})

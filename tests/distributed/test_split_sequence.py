@@ -15,6 +15,7 @@ from transformers import DynamicCache
 import hf_cqsa
 import ranks
 from data_parallel import gradients, sharded, step_of_one_process, world_mesh
+from hf_cqsa.streaming import room
 from oracles import assert_accurate
 from streaming_cases import build, loss_and_gradients
 from tiny import assert_same, hybrid, hybrid_config, token_ids
@@ -213,3 +214,18 @@ def test_what_cannot_be_split_is_refused():
         hf_cqsa.split_sequence(hybrid(), {"input_ids": token_ids("cpu", 1, 16)})
     with pytest.raises(TypeError, match="Only hybrids"):
         hf_cqsa.split_sequence(build("llama"), {"input_ids": token_ids("cpu", 1, 16)})
+
+
+def with_a_count_and_an_ignored_id():
+    model, ids = slowly_decaying("cpu"), token_ids("cpu", 1, 13)
+    assert_same_step(model, input_ids=ids, labels=ids, ignore_index=int(ids[0, 3]))
+    part = hf_cqsa.split_sequence(model, {"input_ids": ids, "num_items_in_batch": torch.tensor(140_001)})
+    with pytest.raises(TypeError, match="return_tensors"):
+        hf_cqsa.split_sequence(model, {"input_ids": ids.tolist()})
+    with mock.patch("psutil.virtual_memory", lambda: mock.Mock(available=1000)):
+        return part["num_items_in_batch"], room.host_room()
+
+
+def test_what_a_rank_gets_of_the_count_and_of_the_host():
+    for count, host_bytes in ranks.run(2, with_a_count_and_an_ignored_id):
+        assert type(count) is float and (count, host_bytes) == (70_000.5, 500)
