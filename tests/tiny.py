@@ -17,6 +17,14 @@ SIZES = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e3,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 KINDS = {"a": "full_attention", "m": "linear_attention"}
 
 

@@ -40,12 +40,10 @@ class Stages:
         """The most that the workspace holds: the stages' results, and two checkpoints or else the saved model."""
         config = hybrid_config(self.teacher.stored.config, self.recipe.attention_layers or (), self.recipe.window)
         sizes = {name: weight.numel() for name, weight in empty_hybrid(config).named_parameters()}
-        trained = sum(
-            size for name, size in sizes.items() if self.recipe.tokens and self.distillation_rates.of(name, config)
-        )
-        results = 4 * (
-            sum(size for name, size in sizes.items() if ".mamba." in name) + 2 * trained + self.recipe.tokens
-        )
+        trained = sum(size for name, size in sizes.items() if self.distillation_rates.of(name, config))
+        trained *= self.recipe.tokens > 0
+        mixers = sum(size for name, size in sizes.items() if ".mamba." in name)
+        results = 4 * (mixers + 2 * trained + self.recipe.tokens)
         return results + max(2 * CHECKPOINT_BYTES * trained, sum(sizes.values()) * self.teacher.stored.dtype.itemsize)
 
     def run(self, data: Tensor) -> tuple[list[int], Fitted]:
@@ -72,9 +70,8 @@ class Stages:
     def calibrated(self, kept: Sequence[int]) -> Fitted:
         rows = calibration_row(self.teacher.tokenizer, self.longest)
         # A mixer that will not be trained must not make up for a shorter window than it gets.
-        student = self.teacher.student(
-            kept, self._window_within(rows) if self.recipe.tokens else self.recipe.window, {}
-        )
+        window = self._window_within(rows) if self.recipe.tokens else self.recipe.window
+        student = self.teacher.student(kept, window, {})
         probe = Probe(self.teacher.model, student, rows)
         for layer in bar("Calibrating mixers", "layer", iterable=sorted(set(probe.layers) - set(kept))):
             calibrate(probe, layer, TRAINING_FLOOR if self.recipe.tokens else FLOOR)
@@ -99,10 +96,9 @@ class Stages:
             rows = calibration_row(teacher.tokenizer, self.longest)
         else:
             length = min(CHOICE_ROW_TOKENS, self.sizes.long_row)
-            held = (
-                teacher.model.get_memory_footprint() + sum(x.numel() for x in fitted.values()) * teacher.dtype.itemsize
-            )
-            fitting = working_bytes(teacher.device, held) // probe_bytes(teacher.model, length)
+            own = sum(tensor.numel() for tensor in fitted.values()) * teacher.dtype.itemsize
+            room = working_bytes(teacher.device, teacher.model.get_memory_footprint() + own)
+            fitting = room // probe_bytes(teacher.model, length)
             rows = curriculum.rows(-1, min(max(fitting, 1), self.sizes.step // length), length, 1, CHOICE_RECALL_SHARE)
         probe = Probe(teacher.model, teacher.student([], self._window_within(rows), fitted), rows)
         kept = choose_layers(probe, self.recipe.attention_count(len(teacher.layers)))

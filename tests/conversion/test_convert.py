@@ -18,16 +18,8 @@ from cqsa_conversion.text.sample import sample_text
 from cqsa_conversion.weights import hybrid_config, refuse_leftovers
 from hf_cqsa import CQSAHybridForCausalLM
 from teachers import command, save_teacher
-from tiny import assert_same, token_ids
+from tiny import LLAMA_3_ROPE, assert_same, token_ids
 
-LLAMA_3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e3,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 VARIANTS = {
     "plain": {},
     "everything": {

@@ -12,16 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BambaForCausalLM, 
 from cqsa_conversion import ConversionError, saving
 from cqsa_conversion.stock import export, exporting
 from cqsa_conversion.stock.releases import FIRST_WITH_GROUPED_NORM
-from tiny import assert_same, hybrid, token_ids, word_tokenizer
+from tiny import LLAMA_3_ROPE, assert_same, hybrid, token_ids, word_tokenizer
 
-LLAMA_3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e3,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 HALF_ROPE = {"rope_type": "default", "rope_theta": 5e3, "partial_rotary_factor": 0.5}
 BAMBA, GRANITE, MAMBA2 = "BambaForCausalLM", "GraniteMoeHybridForCausalLM", "Mamba2ForCausalLM"
 ALL_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3}
