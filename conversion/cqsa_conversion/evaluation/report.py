@@ -72,8 +72,9 @@ class Evaluation:
         ]
         method = (
             f"Measured on {self.text_tokens:,} tokens of {as_text(self.text)}, in rows of {self.row_tokens:,}; "
-            f"{self.hardware}. A recall trial plants five-digit codes in that text and asks for one."
+            f"{self.hardware}."
         )
+        method += " A recall trial plants five-digit codes in that text and asks for one." * bool(self.model.recall)
         return f"{table(['', *self.columns, *['Ratio'] * bool(self.teacher)], rows)}\n\n{method}"
 
     def depth_table(self) -> str:
