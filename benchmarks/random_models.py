@@ -2,8 +2,9 @@
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BambaConfig, LlamaConfig, StoppingCriteria
+from transformers import AutoModelForCausalLM, BambaConfig, LlamaConfig
 
+from cqsa_conversion.text.writing import EachToken
 from hf_cqsa import CQSAHybridConfig
 
 LLAMA_8B = {
@@ -33,29 +34,20 @@ def prompt(tokens, batch=1):
     return torch.randint(1, 1000, (batch, tokens), device="cuda")
 
 
-class Clock(StoppingCriteria):
-    """Notes when each token is ready, without making the host wait for it."""
-
-    def __init__(self):
-        self.events = []
-
-    def __call__(self, input_ids, scores, **_):
-        self.mark()
-        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
-
-    def mark(self):
-        self.events.append(torch.cuda.Event(enable_timing=True))
-        self.events[-1].record()
-
-
 def timed_generate(model, ids, new_tokens=24, **options):
     """Seconds to the first token, and the mean of the milliseconds for each later one."""
-    clock = Clock()
+    events = []
+
+    def mark(_=None):
+        """Notes when a token is ready, without making the host wait for it."""
+        events.append(torch.cuda.Event(enable_timing=True))
+        events[-1].record()
+
     torch.cuda.synchronize()
-    clock.mark()
-    model.generate(ids, max_new_tokens=new_tokens, stopping_criteria=[clock], **options)
+    mark()
+    model.generate(ids, max_new_tokens=new_tokens, stopping_criteria=[EachToken(mark)], **options)
     torch.cuda.synchronize()
-    start, first, last = clock.events[0], clock.events[1], clock.events[-1]
+    start, first, last = events[0], events[1], events[-1]
     return start.elapsed_time(first) / 1e3, first.elapsed_time(last) / max(new_tokens - 1, 1)
 
 

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from cqsa_conversion import ConversionError
 
-# Larger models are never widened to fp32.
+# Larger models keep their stored dtype, unless that would mean training in fp16.
 FP32_PARAMETERS = 2e9
 CPU_WORKING_BYTES = 4 * 2**30
 

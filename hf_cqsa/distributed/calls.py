@@ -20,7 +20,7 @@ from hf_cqsa.distributed.stretches import STRETCHES, Stretches
 from hf_cqsa.distributed.torch_context import active_stretches
 from hf_cqsa.hybrid.inputs import Call
 from hf_cqsa.modules import has_activated_lora
-from hf_cqsa.streaming.calls import by_keyword
+from hf_cqsa.streaming.calls import by_keyword, given_tokens
 from hf_cqsa.streaming.head import IGNORED, targets_of
 from hf_cqsa.streaming.routes import settings_of
 
@@ -88,7 +88,7 @@ def refuse_classifier(model: PreTrainedModel, stretches: Stretches, kwargs: Keyw
 
 
 def _tokens(kwargs: Keywords) -> Tensor:
-    given = [kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
+    given = given_tokens(kwargs)
     if len(given) != 1:
         raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
     return given[0]

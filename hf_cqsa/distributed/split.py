@@ -14,9 +14,8 @@ from hf_cqsa.hybrid.backbone import CQSAHybridModel
 from hf_cqsa.hybrid.tokens import find_documents
 from hf_cqsa.streaming.head import IGNORED
 
-# The inputs that run along the sequence, and what pads each.
-PADDING = {"input_ids": 0, "inputs_embeds": 0, "attention_mask": 0, "position_ids": 0, "seq_idx": 0}
-PADDING |= {"labels": IGNORED, "shift_labels": IGNORED}
+LABELS = ("labels", "shift_labels")
+ALONG_THE_SEQUENCE = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "seq_idx", *LABELS)
 
 
 def split_sequence(model: nn.Module, batch: Mapping[str, Any], group: ProcessGroup | None = None) -> dict[str, Any]:
@@ -55,7 +54,7 @@ def split_sequence(model: nn.Module, batch: Mapping[str, Any], group: ProcessGro
 
 
 def _along_the_sequence(batch: Mapping[str, Any]) -> dict[str, Tensor]:
-    along = {name: batch[name] for name in PADDING if batch.get(name) is not None}
+    along = {name: batch[name] for name in ALONG_THE_SEQUENCE if batch.get(name) is not None}
     if not all(isinstance(x, Tensor) for x in along.values()):
         raise TypeError('split_sequence needs tensors. Call the tokenizer with return_tensors="pt".')
     tokens = along.get("input_ids", along.get("inputs_embeds"))
@@ -78,8 +77,9 @@ def _checksum(x: Tensor) -> tuple[tuple[int, ...], int | None]:
 
 
 def _padded(along: dict[str, Tensor], count: int, ignored: int) -> dict[str, Tensor]:
-    tokens, fills = next(iter(along.values())), PADDING | {"labels": ignored, "shift_labels": ignored}
+    tokens = next(iter(along.values()))
     along = {"attention_mask": tokens.new_ones(tokens.shape[:2], dtype=torch.bool)} | along
     return {
-        name: torch.cat([x, x.new_full((len(x), count, *x.shape[2:]), fills[name])], 1) for name, x in along.items()
+        name: torch.cat([x, x.new_full((len(x), count, *x.shape[2:]), ignored if name in LABELS else 0)], 1)
+        for name, x in along.items()
     }

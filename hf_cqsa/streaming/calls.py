@@ -79,7 +79,7 @@ def streamed(call: Callable[..., Any]) -> Callable[[Callable], Callable]:
 
 def _length_if_long(backbone: PreTrainedModel, kwargs: dict[str, Any]) -> int:
     """The call's length, or 0 if it is too short to cut. So is one that is split, or that the model will refuse."""
-    given = [kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
+    given = given_tokens(kwargs)
     if len(given) != 1 or given[0].dim() < 2 or STRETCHES in kwargs:
         return 0
     (batch, length), settings = given[0].shape[:2], settings_of(backbone)
@@ -89,6 +89,11 @@ def _length_if_long(backbone: PreTrainedModel, kwargs: dict[str, Any]) -> int:
         return length  # another rank's may be long
     many_rows = length > FORCED_SEGMENT and batch * length > MIN_SEGMENT
     return length if many_rows or length > (settings.segment_tokens or MIN_SEGMENT) else 0
+
+
+def given_tokens(kwargs: dict[str, Any]) -> list[Tensor]:
+    """The ids or the embeddings. A valid call has exactly one."""
+    return [kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
 
 
 def _mesh(backbone: PreTrainedModel) -> DeviceMesh | None:

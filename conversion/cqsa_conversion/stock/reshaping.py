@@ -26,7 +26,7 @@ def reshaped_tensors(
             _make_granite_mlp(tensors, model.config)
         yield from ((f"model.layers.{index}.{name}", tensor) for name, tensor in tensors.items())
     yield "model.norm.weight", model.model.norm.weight.data
-    if model.lm_head.weight is not model.model.embed_tokens.weight:
+    if not model.config.tie_word_embeddings:
         yield "lm_head.weight", model.lm_head.weight.data
 
 

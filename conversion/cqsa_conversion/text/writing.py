@@ -1,10 +1,10 @@
 """Lets a model write the text to train or to measure on."""
 
 import contextlib
-import functools
 import math
 import random
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from jinja2 import TemplateError
@@ -54,29 +54,26 @@ class Writer:
 
     def jobs(self, rows: int, seed: int) -> dict[str, Callable[[], Tensor]]:
         """Batches of every kind of text, by name, of at least `rows` rows in all. None depends on another."""
-        kinds = [self.prose, self._documents]
-        if self._chat_frame() is not None:
-            kinds = [self.prose, self._chats, self._readings]
+        kinds: list[Callable[[int, str], Tensor]] = [self.prose, self._documents]
+        if (frame := self._chat_frame()) is not None:
+            kinds = [self.prose, partial(self._chats, frame), partial(self._readings, frame)]
         count = max(math.ceil(rows / self.batch), len(kinds))
         size = math.ceil(rows / count)
         names = {f"text-{size}-{index}": kinds[index % len(kinds)] for index in range(count)}
-        return {name: functools.partial(kind, size, f"{seed} {name}") for name, kind in names.items()}
+        return {name: partial(kind, size, f"{seed} {name}") for name, kind in names.items()}
 
     def _documents(self, rows: int, seed: str) -> Tensor:
         """From the boundary between two documents, so that the model picks the subject."""
         boundary = opening(self.tokenizer) or [self.tokenizer.eos_token_id]
         return self.prose(rows, seed) if None in boundary else self._continued([boundary] * rows, random.Random(seed))
 
-    def _chats(self, rows: int, seed: str) -> Tensor:
+    def _chats(self, frame: tuple[str, str], rows: int, seed: str) -> Tensor:
         """From the start of a user's turn: the model makes up the request, and then answers it."""
-        frame = self._chat_frame()
-        assert frame is not None
         return self._continued([encode(self.tokenizer, frame[0])] * rows, random.Random(seed))
 
-    def _readings(self, rows: int, seed: str) -> Tensor:
+    def _readings(self, frame: tuple[str, str], rows: int, seed: str) -> Tensor:
         """Chats about a passage, whose answers lean on text far beyond a window."""
-        frame, rng, length = self._chat_frame(), random.Random(seed), int(self.row_tokens * PASSAGE_SHARE)
-        assert frame is not None
+        rng, length = random.Random(seed), int(self.row_tokens * PASSAGE_SHARE)
         head, special = encode(self.tokenizer, frame[0]), set(self.tokenizer.all_special_ids)
         tails = [encode(self.tokenizer, f"\n\n{request}{frame[1]}") for request in REQUESTS]
         prompts = []
