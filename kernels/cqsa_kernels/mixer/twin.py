@@ -19,16 +19,13 @@ def mix(
     real: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """See `cqsa_kernels.mixer.mix`."""
-    dtype = accumulation_dtype(projected.dtype)
     gate, unmixed, dt = shape.split(projected)
     # 1. The convolution over x, B and C.
     x, B, C = shape.scan_inputs(_causal_conv(unmixed, parameters.conv_weight, parameters.conv_bias, history, documents))
     # 2. The scan.
     y, final = scan(x, *rates(dt, parameters, real), B, C, parameters.D, initial, documents)
     # 3. The gate, and a norm over each group.
-    gated = (y.flatten(2) * silu(gate.to(dtype))).unflatten(-1, (shape.groups, -1))
-    normed = gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + shape.eps)
-    return (normed.flatten(2) * parameters.norm_weight).to(projected.dtype), final
+    return _gated_norm(y, gate, parameters.norm_weight, shape), final
 
 
 def rates(dt: Tensor, parameters: Parameters, real: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -42,11 +39,26 @@ def step(
     projected: Tensor, parameters: Parameters, shape: Shape, history: Tensor, state: Tensor, real: Tensor | None
 ) -> Tensor:
     """See `cqsa_kernels.mixer.step`."""
-    out, final = mix(projected, parameters, shape, history, state, None, real)
-    shifted = torch.cat([history[:, 1:], shape.split(projected)[1].to(history.dtype)], 1)
-    history.copy_(shifted if real is None else torch.where(real[..., None], shifted, history))
-    state.copy_(final)
-    return out
+    dtype = accumulation_dtype(projected.dtype)
+    gate, unmixed, dt = shape.split(projected)
+    # 1. The convolution is one weighted sum.
+    inputs = torch.cat([history.to(unmixed.dtype), unmixed], 1)
+    history.copy_(inputs[:, 1:] if real is None else torch.where(real[..., None], inputs[:, 1:], history))
+    total = (inputs * parameters.conv_weight.permute(1, 2, 0).to(dtype)).sum(1, keepdim=True)
+    x, B, C = shape.scan_inputs(silu(total.add_(parameters.conv_bias)).to(projected.dtype).to(dtype))
+    # 2. The recurrence itself: for one token, the scan's chunks cost far more.
+    dt, A = rates(dt, parameters, real)
+    by_group = state.view(*B.shape[:3], -1, shape.state)
+    state.mul_((dt * A).exp_().view(-1, shape.heads, 1, 1))
+    by_group.addcmul_((x * dt[..., None]).view(*B.shape[:3], -1, 1), B[..., None, :])
+    y = (by_group * C[..., None, :]).sum(-1).view_as(x).addcmul_(x, parameters.D[:, None])
+    return _gated_norm(y.to(projected.dtype), gate, parameters.norm_weight, shape)
+
+
+def _gated_norm(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape) -> Tensor:
+    gated = (y.flatten(2) * silu(gate.to(accumulation_dtype(gate.dtype)))).unflatten(-1, (shape.groups, -1))
+    normed = gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + shape.eps)
+    return (normed.flatten(2) * weight).to(gate.dtype)
 
 
 def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor, history: Tensor | None, documents: Tensor | None) -> Tensor:
