@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from cqsa_kernels.attention.rule import UNBOUNDED
 from hf_cqsa.attention import native, planner, sharing
-from hf_cqsa.attention.attend import attend, make_call
+from hf_cqsa.attention.attend import DTYPES, attend, make_call
 from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.layout import is_token_major
 from hf_cqsa.attention.mask import Mask, as_broadcastable, document_bounds, make_spans, split_dense_mask
@@ -209,8 +209,15 @@ def _checked_call(
 
 
 def _runs_as_given(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled() or not (q.is_cuda and q.dim() == k.dim() == 4):
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled() or not q.dim() == k.dim() == 4:
         return False
+    if not q.is_cuda:
+        # With a GPU, inputs on the host go there. On a CPU, SDPA would raise its own errors for what ours explain.
+        if torch.cuda.is_available() or torch.is_autocast_enabled("cpu") or not (q.is_cpu and k.is_cpu and v.is_cpu):
+            return False
+        heads, kv_heads = q.shape[1], k.shape[1]
+        grouped = heads == kv_heads or (enable_gqa and kv_heads > 0 and heads % kv_heads == 0)
+        return grouped and q.dtype == k.dtype == v.dtype and q.dtype in DTYPES
     return q.get_device() == k.get_device() == v.get_device() and (enable_gqa or q.shape[1] == k.shape[1])
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.dispatch import needs_gradients
-from hf_cqsa.attention import compiled, engine, native
+from hf_cqsa.attention import compiled, engine, native, small_mask
 from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.mask import Mask
 from hf_cqsa.attention.planner import Limits
@@ -63,7 +63,10 @@ def _attend_eagerly(call: Call, out: Tensor | None) -> Tensor:
     q, k, v, rule, sinks, blocks, limits = call[:7]
     if out is None and sinks is None and blocks is None and limits.schedule is None and q.device == call.device:
         causal = native.plain_causality(rule, q.shape[2], k.shape[2])
-        result = None if causal is None else native.attend_directly(q, k, v, causal, rule.scale, limits.budget)
+        if causal is not None:
+            result = native.attend_directly(q, k, v, causal, rule.scale, limits.budget)
+        else:
+            result = small_mask.attend(call) if q.is_cpu else None
         if result is not None:
             return result
     if call.differentiable:

@@ -1,5 +1,7 @@
 """PyTorch's own fused attention, for the plain work on which it beats the chunk kernel. Its private ops live here."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_cudnn_attention, can_use_flash_attention
@@ -38,11 +40,18 @@ def is_plain(rule: ScoreRule) -> bool:
 
 
 def attend_directly(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, budget: int | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    budget: int | None,
+    mask: Callable[[], Tensor] | None = None,
 ) -> Tensor | None:
     """A whole call with PyTorch's autograd and none of ours, if that is the fastest way and surely fits.
 
     On a GPU the inputs need only have four axes: PyTorch's own checks turn down whatever else is wrong.
+    On a CPU, `mask` may build a mask; it is called only if the rest fits.
     """
     (batch, heads, n_queries, dim), key_shape = q.shape, k.shape
     n_keys, elements = key_shape[2], batch * heads * n_queries * dim
@@ -55,7 +64,8 @@ def attend_directly(
     if not q.is_cuda:
         fused = q.is_cpu and q.stride(3) == k.stride(3) == v.stride(3) == 1 and torch.backends.cuda.flash_sdp_enabled()
         if fused and (budget is None or workspace + CPU_THREAD_BYTES * torch.get_num_threads() <= budget):
-            return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+            dense = None if mask is None else mask()
+            return scaled_dot_product_attention(q, k, v, dense, is_causal=causal, scale=scale, enable_gqa=True)
         return None
     room = DIRECT_GPU_BYTES if budget is None else min(DIRECT_GPU_BYTES, budget)
     if workspace + FLASH_SLACK > room or n_keys > LONGEST_SUM:

@@ -83,7 +83,7 @@ def test_running_out_at_the_smallest_plan_is_reported(monkeypatch):
 
     monkeypatch.setattr(executor, "forward", exhausted)
     with pytest.raises(torch.OutOfMemoryError, match="full"):
-        hf_cqsa.attention(**case("packed", "cpu", torch.float32), enable_gqa=True)
+        hf_cqsa.attention(**case("softcap", "cpu", torch.float32), enable_gqa=True)
 
 
 def test_tensors_mapped_from_disk(tmp_path, device):

@@ -110,14 +110,20 @@ def _query_blocks(q: Tensor) -> Iterator[slice]:
         yield slice(start, min(start + BLOCK_QUERIES, q.shape[2]))
 
 
-def _visible_keys(rule: ScoreRule, rows: slice, k: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
-    """For each band, the run of keys that some of `rows` sees, and which of its pairs are hidden."""
+def key_bounds(rule: ScoreRule, rows: slice, k: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the keys that `rows` may see start and stop, as [batch or 1, bands, rows]."""
     n_keys = k.shape[2]
     queries = torch.arange(rows.start, rows.stop, device=k.device)
     starts = (queries + rule.lower).clamp(min=0)[None, None]
     stops = (queries + rule.upper + 1).clamp(max=n_keys)[None, None]
     if rule.spans is not None:
         starts, stops = starts.maximum(rule.spans[0, ..., rows]), stops.minimum(rule.spans[1, ..., rows])
+    return starts, stops
+
+
+def _visible_keys(rule: ScoreRule, rows: slice, k: Tensor) -> Iterator[tuple[slice, Tensor | None]]:
+    """For each band, the run of keys that some of `rows` sees, and which of its pairs are hidden."""
+    n_keys, (starts, stops) = k.shape[2], key_bounds(rule, rows, k)
     for start, stop in zip(starts.unbind(1), stops.unbind(1), strict=True):  # [batch, rows]
         empty = start >= stop
         keys = slice(int(start.masked_fill(empty, n_keys).min()), int(stop.masked_fill(empty, 0).max()))
