@@ -4,7 +4,9 @@ import base64
 import contextlib
 import hashlib
 import json
+import os
 import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -59,6 +61,13 @@ class Handler(BaseHTTPRequestHandler):
                     )
             return self.reply({"commitUrl": f"{self.server.address}/{commit[1]}/commit/{COMMIT}", "commitOid": COMMIT})
         return self.reply({}, 200 if path == "/api/validate-yaml" else 404)
+
+
+def client_environment(address, folder):
+    """For a new process that must reach only the stand-in, and none of the user's token or cache."""
+    switches = {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    hub = {"HF_ENDPOINT": address, "HF_HOME": str(folder / "home"), "HF_TOKEN": "stand-in", "NO_PROXY": "127.0.0.1"}
+    return switches | hub | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 @contextlib.contextmanager

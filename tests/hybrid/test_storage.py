@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hf_cqsa.compat import CACHE
-from hub_server import stand_in_hub
+from hub_server import client_environment, stand_in_hub
 from tiny import assert_same, hybrid, token_ids
 
 FORMAT_1 = Path(__file__).with_name("format_1")
@@ -76,15 +76,8 @@ def test_upload_then_load_in_a_fresh_process_and_upload_again(tmp_path, monkeypa
 
     hybrid(local_window=4).save_pretrained(tmp_path / "local")
     with stand_in_hub() as (address, repositories):
-        environment = {
-            "HF_ENDPOINT": address,
-            "HF_HOME": tmp_path / "home",
-            "HF_TOKEN": "stand-in",
-            "NO_PROXY": "127.0.0.1",
-        }
-        environment |= {"HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_XET": 1, "HF_HUB_DISABLE_TELEMETRY": 1}
-        for name, value in (environment | {"PYTHONPATH": ":".join(sys.path)}).items():
-            monkeypatch.setenv(name, str(value))
+        for name, value in client_environment(address, tmp_path).items():
+            monkeypatch.setenv(name, value)
         run("import hf_cqsa; M.from_pretrained('local').push_to_hub('user/first')")
         run("M.from_pretrained('user/first', trust_remote_code=True).push_to_hub('user/second')")
     saved = {path.name: path.read_bytes() for path in (tmp_path / "local").iterdir()}
