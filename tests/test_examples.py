@@ -1,4 +1,4 @@
-"""The examples and the README's program, on tiny local models."""
+"""The examples and the README's program, on tiny local models. streaming/test_limits.py runs long_finetune.py."""
 
 import os
 import re
@@ -70,11 +70,10 @@ def test_convert(teacher, tmp_path):
     assert "Perplexity" in printed and f"layers [{kept}] of 4.\nOnce" in printed
 
 
-@pytest.mark.parametrize("example", ["lora", "long_finetune"])
 @pytest.mark.parametrize("model", ["teacher", "student"])
-def test_fine_tuning(example, model, document, tmp_path, request):
+def test_lora(model, document, tmp_path, request):
     base = request.getfixturevalue(model)
-    run(example, base, document, tmp_path / "adapter")
+    run("lora", base, document, tmp_path / "adapter")
     assert_trained(base, tmp_path / "adapter")
 
 
