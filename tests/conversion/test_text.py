@@ -144,7 +144,8 @@ def test_an_unclear_file_is_refused_with_the_cause(name, content, cause, tmp_pat
 def test_every_answer_of_a_drill_stands_earlier_in_its_row(seed):
     rng = random.Random(seed)
     text = rng.choices(range(90), k=rng.choice([8, 72, 73, 300, 2048]))
-    ids, recalls = drills.with_drills(text, TOKENIZER, sample_words(), rng)
+    ids, kinds = drills.with_drills(text, TOKENIZER, sample_words(), rng)
+    recalls = list(map(bool, kinds))
     assert len(ids) == len(recalls) == len(text) and any(recalls) == (len(text) >= 72)
     row = bytes(ids)
     for answer in re.finditer(b"\1+", bytes(recalls)):
@@ -167,6 +168,8 @@ def test_a_stage_ends_on_long_rows_and_uses_all_its_text():
         assert rows.ids.numel() == 2048 and rows.ids[:, 0].eq(tokenizer.bos_token_id).all()
         assert rows.weights.sum() == pytest.approx(1)
     assert all((row > row.min()).sum() > 20 for row in batches[-1].weights)
+    answers = TOKENIZER.decode(batches[-1].ids[:, 1:][batches[-1].certain[:, :-1]])
+    assert re.fullmatch(r"( \w{4,8})+", answers)
     seen = torch.cat([rows.ids.flatten() for rows in batches])
     assert set(seen[seen >= 1000].tolist()) == set(range(1000, 1064))
 

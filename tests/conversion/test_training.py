@@ -13,7 +13,7 @@ import filelock
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.nn.functional import kl_div
+from torch.nn.functional import kl_div, one_hot
 from transformers import AutoModelForCausalLM
 
 from cqsa_conversion import ConversionError, output
@@ -67,9 +67,11 @@ def test_the_chunked_loss_is_the_plain_one(device, monkeypatch):
     monkeypatch.setattr(losses, "logit_rows", lambda _: 16)
     hidden, target, head, shares = (torch.randn(size, device=device) for size in ((50, 8), (50, 8), (97, 8), 50))
     hidden.requires_grad_()
-    predicted, wanted = ((x @ head.T).log_softmax(-1) for x in (hidden, target))
+    favoured, by = torch.randint(97, (50,), device=device), 8 * torch.rand(50, device=device).round()
+    predicted = (hidden @ head.T).log_softmax(-1)
+    wanted = (target @ head.T + one_hot(favoured, 97) * by[:, None]).log_softmax(-1)
     plain = kl_div(predicted, wanted, reduction="none", log_target=True).sum(-1) @ shares
-    chunked = losses.HeadDivergence.apply(hidden, target, head, shares)
+    chunked = losses.HeadDivergence.apply(hidden, target, head, shares, favoured, by)
     assert_same(*((loss, *torch.autograd.grad(3 * loss, hidden)) for loss in (chunked, plain)))
 
 

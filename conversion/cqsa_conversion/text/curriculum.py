@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from cqsa_conversion.devices import power_of_two_below
-from cqsa_conversion.text.drills import with_drills
+from cqsa_conversion.text.drills import Kind, with_drills
 from cqsa_conversion.text.rows import ROW_TOKENS, Rows, opened, weigh
 from cqsa_conversion.text.sample import sample_words
 
@@ -55,10 +55,10 @@ class Curriculum:
         order = torch.randperm(len(self.text), generator=torch.Generator().manual_seed(hash((self.seed, passes))))
         starts = order[(place + torch.arange(count)) % len(order)]
         ids = self.text[(starts[:, None] + torch.arange(length // short)) % len(self.text)].flatten(1).long()
-        recalls = torch.zeros_like(ids, dtype=torch.bool)
+        kinds = torch.full_like(ids, Kind.PROSE)
         for row in range(count):
             if rng.random() < drilled_share:
-                ids[row], recalls[row] = map(
+                ids[row], kinds[row] = map(
                     torch.tensor, with_drills(ids[row].tolist(), self.tokenizer, self.words, rng)
                 )
-        return Rows(opened(ids, self.tokenizer), weigh(recalls, recall_share))
+        return Rows(opened(ids, self.tokenizer), weigh(kinds != Kind.PROSE, recall_share), None, kinds == Kind.FACT)

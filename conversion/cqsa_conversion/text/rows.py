@@ -1,5 +1,6 @@
 """A batch of tokens, and how much each one counts."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,11 +18,13 @@ class Rows(NamedTuple):
     ids: Tensor
     weights: Tensor  # of the prediction at each token; they sum to 1
     positions: Tensor | None = None
+    certain: Tensor | None = None  # where the row itself says what the next token must be
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        return self._make(None if each is None else change(each) for each in self)
 
     def to(self, device: torch.device) -> "Rows":
-        return Rows(
-            self.ids.to(device), self.weights.to(device), None if self.positions is None else self.positions.to(device)
-        )
+        return self.map(lambda each: each.to(device))
 
 
 def weigh(recalls: Tensor, share: float) -> Tensor:

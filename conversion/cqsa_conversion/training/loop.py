@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from datetime import timedelta
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -114,7 +115,8 @@ def _backward(model: nn.Module, rows: Rows, part_tokens: int, device: torch.devi
     mine = torch.arange(share) + share * accelerator.process_index
     parts, total = mine.tensor_split(math.ceil(share / (part_tokens // length))), torch.zeros((), device=device)
     for part in parts:
-        own = Rows(rows.ids[part % count], rows.weights[part % count] * (part < count)[:, None])
+        own = rows.map(itemgetter(part % count))
+        own = own._replace(weights=own.weights * (part < count)[:, None])
         syncs = part is parts[-1] or accelerator.is_fsdp2
         with contextlib.nullcontext() if syncs else accelerator.no_sync(model):
             loss = model(own.to(device))

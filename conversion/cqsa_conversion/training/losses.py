@@ -12,6 +12,8 @@ from hf_cqsa.hybrid.tokens import Piece, make_piece
 
 # Logits come this many at a time. On a CPU, allocating more takes as long as computing them.
 LOGITS_AT_ONCE, CPU_LOGITS_AT_ONCE = 2**28, 2**23 - 2**20
+# Added to the teacher's logit of a planted fact's true answer. A student that copied its mistakes would recall less.
+CERTAINTY = 8.0
 
 
 def logit_rows(head: Tensor) -> int:
@@ -81,24 +83,32 @@ class Distillation(Objective):
             model(rows.ids, use_cache=False).last_hidden_state.flatten(0, 1)
             for model in (self.model, self.teacher.model)
         )
-        return HeadDivergence.apply(actual, target, self.teacher.lm_head.weight, rows.weights.flatten())
+        assert rows.certain is not None
+        by_token = (rows.weights, rows.ids.roll(-1, 1), CERTAINTY * rows.certain)
+        return HeadDivergence.apply(actual, target, self.teacher.lm_head.weight, *(x.flatten() for x in by_token))
 
 
 class HeadDivergence(torch.autograd.Function):
     """The weighted KL divergence through a frozen head. Each chunk of logits gives its gradient, and is dropped."""
 
     @staticmethod
-    def forward(ctx: Any, hidden_states: Tensor, target: Tensor, head: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden_states: Tensor, target: Tensor, head: Tensor, weights: Tensor, favoured: Tensor, by: Tensor
+    ) -> Tensor:
+        """In each row, the target's logit of the token `favoured` is raised `by` so much."""
         losses, gradients, size = [], [], logit_rows(head)
-        for actual, wanted in zip(hidden_states.split(size), target.split(size), strict=True):
-            logits = actual @ head.T
-            losses.append(divergence(logits, wanted @ head.T, leave_gradient=True))
+        for actual, wanted, tokens, rises in zip(
+            *(x.split(size) for x in (hidden_states, target, favoured, by)), strict=True
+        ):
+            logits, target_logits = actual @ head.T, wanted @ head.T
+            target_logits[torch.arange(len(tokens), device=tokens.device), tokens] += rises
+            losses.append(divergence(logits, target_logits, leave_gradient=True))
             gradients.append(logits @ head)
         ctx.save_for_backward(torch.cat(gradients), weights)
         return (torch.cat(losses) * weights).sum()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
         gradients, weights = ctx.saved_tensors
-        return gradients * (weights * dloss)[:, None], None, None, None
+        return gradients * (weights * dloss)[:, None], None, None, None, None, None
