@@ -16,9 +16,8 @@ from cqsa_conversion.recipe import DEFAULT_TOKENS
 from cqsa_conversion.training import rates
 from harness import command_line, peak_gib, report
 from hf_cqsa.hybrid.mixer import random_a_log, random_dt_bias
-from random_models import CONFIGS, build
+from random_models import CONFIGS, SOURCE, build
 
-SOURCE = os.environ.get("SOURCE", "HuggingFaceTB/SmolLM2-135M")
 CHAT_SOURCE = os.environ.get("SOURCE", "HuggingFaceTB/SmolLM2-360M-Instruct")
 QUESTIONS = ("What is the capital of France?", "Give me three tips for sleeping better.", "Write a haiku about rain.")
 

@@ -26,13 +26,16 @@ def device_ms(function):
     return do_bench(function, warmup=10, rep=60, return_mode="median")
 
 
+def now():
+    """The time once the device has finished its work."""
+    (torch.cuda if torch.cuda.is_available() else torch.cpu).synchronize()
+    return time.perf_counter()
+
+
 def seconds(function):
-    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
-    synchronize()
-    start = time.perf_counter()
+    start = now()
     function()
-    synchronize()
-    return time.perf_counter() - start
+    return now() - start
 
 
 def wall_us(function, calls=50):
@@ -97,7 +100,7 @@ def command_line(*sections):
             by_name[name]()
             gc.collect()
             torch.cuda.empty_cache()
-        if save:
-            save.write_text(json.dumps(setup | {"results": ROWS}, indent=1))
+            if save:
+                save.write_text(json.dumps(setup | {"results": ROWS}, indent=1))
 
     typer.run(main)

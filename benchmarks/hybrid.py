@@ -10,17 +10,8 @@ from cqsa_conversion.evaluation.measures import cache_bytes
 from cqsa_conversion.weights import hybrid_config
 from harness import GIB, command_line, in_new_process, peak_gib, report, seconds
 from hf_cqsa.compat import CACHE
-from random_models import CONFIGS, LLAMA_8B, build, prompt, timed_generate, training_step, with_lora
+from random_models import CONFIGS, SMOLLM2_135M, build, prompt, timed_generate, training_step, with_lora
 
-SMOLLM2_135M = LLAMA_8B | {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
 LONG = 2**17
 
 

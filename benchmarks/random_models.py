@@ -1,4 +1,6 @@
-"""Models with random bf16 weights, their `generate` and their LoRA step."""
+"""Models with random weights, their `generate` and their LoRA step."""
+
+import os
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -7,6 +9,9 @@ from transformers import AutoModelForCausalLM, BambaConfig, LlamaConfig
 from cqsa_conversion.text.writing import EachToken
 from hf_cqsa import CQSAHybridConfig
 
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+# Where real weights or a tokenizer are needed.
+SOURCE = os.environ.get("SOURCE", "HuggingFaceTB/SmolLM2-135M")
 LLAMA_8B = {
     "vocab_size": 128256,
     "intermediate_size": 14336,
@@ -14,6 +19,22 @@ LLAMA_8B = {
     "max_position_embeddings": 2**18,
     "eos_token_id": None,
     "pad_token_id": 0,
+}
+SMOLLM2_135M = LLAMA_8B | {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+SMOLLM2_360M = SMOLLM2_135M | {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
 }
 MIXERS = {"mamba_n_heads": 32, "mamba_d_head": 128, "mamba_d_state": 128, "mamba_n_groups": 8}
 CONFIGS = {
@@ -26,12 +47,12 @@ CONFIGS = {
 
 def build(config, auto=AutoModelForCausalLM):
     torch.cuda.empty_cache()
-    with torch.device("cuda"):
-        return auto.from_config(config, dtype=torch.bfloat16).eval()
+    with torch.device(DEVICE):
+        return auto.from_config(config, dtype=DTYPE).eval()
 
 
 def prompt(tokens, batch=1):
-    return torch.randint(1, 1000, (batch, tokens), device="cuda")
+    return torch.randint(1, 1000, (batch, tokens), device=DEVICE)
 
 
 def timed_generate(model, ids, new_tokens=24, **options):
