@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -47,6 +47,15 @@ def has_activated_lora(model: nn.Module) -> bool:
     return any(type(variant).__name__.startswith("ALora") for variant in variants)
 
 
+class _UnlessAutocast(NamedTuple):
+    """A flag that follows the thread that reads it: one without autocast still needs PEFT's casts."""
+
+    device_type: str
+
+    def __bool__(self) -> bool:
+        return not torch.is_autocast_enabled(self.device_type)
+
+
 @contextlib.contextmanager
 def adapters_left_to_autocast(layer: nn.Module, device: torch.device) -> Iterator[None]:
     """PEFT would widen each LoRA input to fp32, only for autocast to narrow it again: a tenth of a training step."""
@@ -54,7 +63,7 @@ def adapters_left_to_autocast(layer: nn.Module, device: torch.device) -> Iterato
     adapters = [each for each in modules if isinstance(each, LoraLayer) and each.cast_input_dtype_enabled]
     try:
         for adapter in adapters:
-            adapter.cast_input_dtype_enabled = False
+            adapter.cast_input_dtype_enabled = _UnlessAutocast(device.type)
         yield
     finally:
         for adapter in adapters:

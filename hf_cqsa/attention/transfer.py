@@ -1,6 +1,5 @@
 """Copies between host and device on side streams, through a small ring of pinned buffers."""
 
-import functools
 from collections import deque
 from collections.abc import Iterator
 
@@ -11,11 +10,13 @@ SLOT_BYTES = 2**24  # a power of two, which is what the pinned allocator rounds 
 SLOTS = 4
 RING_BYTES = SLOTS * SLOT_BYTES
 
+_streams: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.Stream]] = {}
 
-@functools.cache
+
 def copy_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
     """For uploads and downloads. Every stream has its own pool of cached memory, so all calls share these two."""
-    return torch.cuda.Stream(device), torch.cuda.Stream(device)
+    # functools.cache could give two first callers different pairs, and one would then wait on the wrong stream.
+    return _streams.get(device) or _streams.setdefault(device, (torch.cuda.Stream(device), torch.cuda.Stream(device)))
 
 
 class Link:

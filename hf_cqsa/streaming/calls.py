@@ -22,11 +22,19 @@ from hf_cqsa.streaming.planner import FORCED_SEGMENT, MIN_SEGMENT
 from hf_cqsa.streaming.recompute import overridden
 from hf_cqsa.streaming.request import Request
 from hf_cqsa.streaming.routes import settings_of, stream
+from hf_cqsa.streaming.turns import turn
 
 
 def call_head(model: PreTrainedModel, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The model's forward runs as usual. Its backbone learns what it will be asked for, and may return less."""
     kwargs = by_keyword(type(model), args, kwargs)
+    if kwargs.get("labels") is None and not torch.is_grad_enabled():
+        return _call_head(model, forward, kwargs)
+    with turn(model.base_model.layers):
+        return _call_head(model, forward, kwargs)
+
+
+def _call_head(model: PreTrainedModel, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     if not (length := _length_if_long(model.base_model, kwargs)):
         return forward(**kwargs)
     keep, delivered = kwargs.get("logits_to_keep", 0), []
@@ -50,6 +58,13 @@ def call_backbone(backbone: PreTrainedModel, forward: Callable[..., Any], *args:
     if (given := kwargs.get("cqsa_hidden_states")) is not None:
         return MoeModelOutputWithPast(last_hidden_state=given)
     kwargs = by_keyword(type(backbone), args, kwargs)
+    if not torch.is_grad_enabled():
+        return _call_backbone(backbone, forward, kwargs)
+    with turn(backbone.layers):
+        return _call_backbone(backbone, forward, kwargs)
+
+
+def _call_backbone(backbone: PreTrainedModel, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
     request = Request(backbone, kwargs.pop("cqsa_head", None), kwargs, _mesh(backbone))
     if _length_if_long(backbone, kwargs) or _starts_a_capped_cache(request):
         output = (torch.compiler.disable(stream) if torch.compiler.is_compiling() else stream)(request, forward)

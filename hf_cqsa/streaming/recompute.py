@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
+from transformers import PreTrainedModel
 
 from hf_cqsa.modules import adapters_left_to_autocast, is_sharded
+from hf_cqsa.streaming.turns import turn
 
 # What a user may switch between a forward and its backward pass: the mode, and PEFT's adapters.
 SETTINGS = ("training", "_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
@@ -61,22 +64,29 @@ def checkpointed(layers: nn.ModuleList) -> Iterator[None]:
         with overridden(layer, gradient_checkpointing=False), adapters_left_to_autocast(layer, hidden_states.device):
             return forward(hidden_states, *args, **kwargs)
 
+    def for_this_thread(ours: Callable, usual: Callable, *args: Any, **kwargs: Any) -> Any:
+        return (ours if threading.get_ident() == thread else usual)(*args, **kwargs)
+
+    thread = threading.get_ident()
     with contextlib.ExitStack() as stack:
         for layer in layers:
             forward = partial(run, layer, layer.forward)
             if torch.is_grad_enabled():
                 forward = partial(recomputed, forward)
+            forward = partial(for_this_thread, forward, layer.forward)
             stack.enter_context(overridden(layer, forward=forward, gradient_checkpointing=False))
         yield
 
 
 @contextlib.contextmanager
-def without_checkpointing(backbone: nn.Module) -> Iterator[None]:
+def without_checkpointing(backbone: PreTrainedModel) -> Iterator[None]:
     """In Transformers 5.17 a checkpointed layer drops its cache even when there are no gradients."""
     with contextlib.ExitStack() as stack:
-        for module in backbone.modules() if backbone.training else ():
-            if getattr(module, "gradient_checkpointing", False):
-                stack.enter_context(overridden(module, gradient_checkpointing=False))
+        if backbone.training:
+            stack.enter_context(turn(backbone.layers))
+            for module in backbone.modules():
+                if getattr(module, "gradient_checkpointing", False):
+                    stack.enter_context(overridden(module, gradient_checkpointing=False))
         yield
 
 

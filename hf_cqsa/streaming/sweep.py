@@ -18,6 +18,7 @@ from hf_cqsa.streaming.progress import with_progress
 from hf_cqsa.streaming.recompute import RandomState, StandIns, checkpointed
 from hf_cqsa.streaming.segment import Segment, Store
 from hf_cqsa.streaming.shards import Shards
+from hf_cqsa.streaming.turns import turn
 
 States = dict[Hashable, Tensor]
 # From a segment and its part of the input to its results: losses to add up, or tensors of [batch, tokens, width].
@@ -140,7 +141,8 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018
         try:
-            return None, *ctx.sweep.backward(gradients)
+            with turn(ctx.sweep.layers):
+                return None, *ctx.sweep.backward(gradients)
         finally:
             ctx.sweep.waiting.clear()
             ctx.sweep.store = ctx.sweep.shards = None
@@ -155,10 +157,12 @@ def sweep(
     shards: Shards | None,
 ) -> list[Tensor]:
     """The whole call's results, differentiable in `tokens` and in the parameters of `model`."""
-    job = Sweep(model, layers, function, tokens, plan, shards)
-    if plan.job.mode is not Mode.TRAIN:
-        return job.forward()
-    return list(_Node.apply(job, tokens, *job.stand_ins.trained.values(), *(() if shards is None else shards.trained)))
+    with turn(layers):
+        job = Sweep(model, layers, function, tokens, plan, shards)
+        if plan.job.mode is not Mode.TRAIN:
+            return job.forward()
+        sharded = () if shards is None else shards.trained
+        return list(_Node.apply(job, tokens, *job.stand_ins.trained.values(), *sharded))
 
 
 def _empty_total(result: Tensor, length: int) -> Tensor:

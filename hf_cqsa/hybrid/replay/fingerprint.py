@@ -39,7 +39,8 @@ def fingerprint(roots: Iterable[nn.Module], config: PreTrainedConfig, device: to
         if isinstance(module, LlamaRotaryEmbedding) and module.rope_type in DYNAMIC_ROPE:
             marks.append(id(module))  # it changes with the length, and runs in a gap
             continue
-        marks += id(module), repr([value for name, value in vars(module).items() if name not in COMMON_ATTRIBUTES])
+        attributes = vars(module).copy()  # a streamed call in another thread adds and removes some
+        marks += id(module), repr([value for name, value in attributes.items() if name not in COMMON_ATTRIBUTES])
         for tensor in itertools.chain(module._parameters.values(), module._buffers.values()):
             if tensor is not None:
                 if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.device != device:
