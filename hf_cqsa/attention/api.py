@@ -1,6 +1,7 @@
 """`attention` and `plan`: the checked public calls."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -175,8 +176,7 @@ def _checked_call(
     result_shape = (*q.shape[:-1], v.shape[-1])
     q, k, v = _checked_inputs(q, k, v, enable_gqa)
     allowed, bias = split_dense_mask(attn_mask, q, k)
-    if window is not None and window < 1:
-        raise ValueError(f"window must be at least 1, or None for no window; got {window}.")
+    _check_numbers(scale, query_offset, window, depth)
     lower = -UNBOUNDED if window is None else query_offset - window + 1
     upper = query_offset if is_causal else UNBOUNDED if window is None else query_offset + window - 1
     mask = Mask(lower, upper, None if seq_idx is None else _document_spans(seq_idx, q, k), allowed)
@@ -233,6 +233,18 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[
     if heads != kv_heads and kv_heads != 1 and not (enable_gqa and heads % kv_heads == 0):
         raise refuse("With fewer KV heads than heads, pass enable_gqa=True and make the one divide the other")
     return inputs
+
+
+def _check_numbers(scale: float | None, query_offset: int, window: int | None, depth: int | None) -> None:
+    for name, count in (("query_offset", query_offset), ("window", window), ("depth", depth)):
+        if isinstance(count, (bool, float, str)):
+            raise TypeError(f"{name} must be an integer; got {count!r}.")
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, or None for no window; got {window}.")
+    if abs(query_offset) >= UNBOUNDED:
+        raise ValueError(f"query_offset must be a position among the keys, such as keys - queries; got {query_offset}.")
+    if scale is not None and (isinstance(scale, str) or not -math.inf < scale < math.inf):
+        raise ValueError(f"scale must be a finite number, or None for 1 / sqrt(dim); got {scale!r}.")
 
 
 def _document_spans(seq_idx: Tensor, q: Tensor, k: Tensor) -> Tensor:

@@ -36,8 +36,8 @@ def make_call(
         raise TypeError(f"q, k and v must share one of the dtypes {DTYPES}; got {q.dtype}, {k.dtype} and {v.dtype}.")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must lie between 0 and 1; got {dropout_p}.")
-    if softcap is not None and not softcap > 0:
-        raise ValueError(f"softcap must be positive, or None for no cap; got {softcap}.")
+    if softcap is not None and not 0 < softcap < torch.inf:
+        raise ValueError(f"softcap must be positive and finite, or None for no cap; got {softcap}.")
     seeds = torch.randint(2**31, (2,), device=q.device) if dropout_p else None
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     softcap = None if softcap is None else float(softcap)

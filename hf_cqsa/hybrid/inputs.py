@@ -15,7 +15,7 @@ from hf_cqsa.hybrid.config import ATTENTION, RECURRENT, CQSAHybridConfig
 from hf_cqsa.hybrid.state import LayerState, Slot
 from hf_cqsa.hybrid.tokens import Piece, find_documents, make_piece
 from hf_cqsa.streaming.cache import growing_layers
-from hf_cqsa.streaming.whole import Whole
+from hf_cqsa.streaming.whole import Whole, require_tokens
 
 # The ways in which collators describe packed documents. They end here, as every layer gets its own description.
 PACKING_KEYWORDS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -72,8 +72,7 @@ def resolve(
     """`tokens` are the ids or the embeddings. The keywords that describe packing are taken out of `kwargs`."""
     packing = {name: kwargs.pop(name, None) for name in PACKING_KEYWORDS}
     length = tokens.shape[1]
-    if 0 in tokens.shape[:2]:
-        raise ValueError("The input has no tokens. Pass at least one.")
+    require_tokens(tokens)
     if position_ids is not None and position_ids.shape not in (tokens.shape[:2], (1, length)):
         raise ValueError(f"position_ids must be [{len(tokens)} or 1, {length}]; got {tuple(position_ids.shape)}.")
     make_countable(cache)

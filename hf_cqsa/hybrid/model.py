@@ -20,6 +20,7 @@ from hf_cqsa.hybrid.backbone import CQSAHybridModel, CQSAHybridPreTrainedModel
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.replay.session import replaying
 from hf_cqsa.streaming.calls import call_head, streamed
+from hf_cqsa.streaming.whole import require_tokens
 
 
 class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
@@ -94,6 +95,10 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
         self, inputs: Tensor | None = None, generation_config: GenerationConfig | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         """Transformers' `generate`. On a GPU it decodes by CUDA graphs, unless `disable_compile=True`."""
+        # Beside embeddings, the ids may be empty. Transformers reads the last token before it calls the model.
+        prompts = (kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids"))
+        if (prompt := next((each for each in prompts if each is not None), None)) is not None:
+            require_tokens(prompt)
         make_countable(kwargs.get(CACHE))
         configured = any(
             config is not None and config.disable_compile for config in (generation_config, self.generation_config)

@@ -30,7 +30,7 @@ def enable_streaming(model: Model, device_memory: int | str | None = None, segme
             such as "24GiB". By default, whatever is free.
         segment_tokens: Pins the length of a segment, and streams every call that is longer.
     """
-    if segment_tokens is not None and (not isinstance(segment_tokens, int) or segment_tokens < 1):
+    if segment_tokens is not None and (type(segment_tokens) is not int or segment_tokens < 1):
         raise ValueError(f"segment_tokens must be a positive integer, or None; got {segment_tokens!r}.")
     settings = Settings(parse_size("device_memory", device_memory), segment_tokens)
     root = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)

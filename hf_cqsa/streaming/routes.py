@@ -24,7 +24,7 @@ from hf_cqsa.streaming.segment import Segment
 from hf_cqsa.streaming.shards import Shards
 from hf_cqsa.streaming.sweep import sweep
 from hf_cqsa.streaming.timetable import Rounds
-from hf_cqsa.streaming.whole import Whole, describe_stock
+from hf_cqsa.streaming.whole import Whole, describe_stock, require_tokens
 
 logger = logging.getLogger("hf_cqsa")
 # Unless streaming was asked for, a call that needs less is not worth a look at the free memory.
@@ -85,6 +85,7 @@ def _common_route(request: Request) -> tuple[Route | None, Shards | None]:
 
 
 def _route(request: Request, forced: bool = False) -> Route | None:
+    require_tokens(request.tokens)
     backbone, tokens, job = request.backbone, request.tokens, request.job()
     asked = settings_of(backbone)
     whole_bytes = job.whole_bytes(backbone.training and is_checkpointing(backbone))
