@@ -27,6 +27,7 @@ from cqsa_conversion.text.files import read_tokens
 from cqsa_conversion.training.loop import make_accelerator
 from cqsa_conversion.weights import FAMILIES
 from cqsa_conversion.workspace import check_is_ours, folder_for, open_workspace
+from hf_cqsa.ranges import LARGEST_SIZE
 
 
 class Report(NamedTuple):
@@ -61,6 +62,8 @@ def convert(
     check_is_ours(folder_for(out))
     config = load_config(source, list(FAMILIES))
     check_expressible(config, source)
+    if window > LARGEST_SIZE:
+        raise ConversionError(f"The window must be at most {LARGEST_SIZE:,}; got {window}.")
     layers = None if attention_layers is None else tuple(sorted(set(attention_layers)))
     recipe = Recipe(attention_ratio, layers, window, tokens or 0, seed)
     recipe = _with_tokens(recipe, tokens, config.num_hidden_layers, device, bool(data))

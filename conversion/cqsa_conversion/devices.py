@@ -20,7 +20,9 @@ def choose_device(name: torch.device | str | None, accelerator: Accelerator | No
             raise ConversionError(f"accelerate has put this process on {accelerator.device}. Leave out --device.")
         name = accelerator.device
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        trial = torch.zeros((), device=name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        trial.item()  # "meta" makes tensors, and has no values
+        return trial.device
     except (RuntimeError, AssertionError) as error:
         raise ConversionError(f"The device {name} cannot be used; name another, such as cpu: {error}") from None
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
+from hf_cqsa.ranges import check_ranges
 from hf_cqsa.streaming.api import check_streamable
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.planner import Job, Mode, StreamPlan, plan_stream
@@ -32,6 +33,7 @@ def forecast(
     lora_rank: int = 16,
 ) -> Forecast:
     """For bf16 weights. Training is an AdamW step with LoRA on every linear layer; rank 0 trains all weights."""
+    check_ranges(config.to_dict())
     check_streamable(config)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
@@ -42,6 +44,10 @@ def forecast(
         count, size = (adapters, 4) if lora_rank else (model.num_parameters(), BF16)
         weights, gradients = weights + 4 * adapters + 2 * count * size, count * (4 + size)
         gradients += 0 if lora_rank else config.vocab_size * config.hidden_size * BF16
+    if device_memory <= weights:
+        raise ValueError(
+            f"The device memory includes the weights, which take {weights:,} bytes; got {device_memory:,}."
+        )
     mode, last_logits = (Mode.TRAIN, 0) if train else (Mode.CACHE, batch * config.vocab_size * BF16)
     job = Job(Footprint.of(config, BF16, BF16), mode, batch, tokens, 0, train, last_logits, gradients)
     room, whole = device_memory - weights, job.whole_bytes(checkpointed=True)

@@ -17,20 +17,25 @@ from transformers import (
 )
 
 from cqsa_conversion import ConversionError
+from hf_cqsa import CQSAHybridConfig
+from hf_cqsa.checkpoints import check_files
+from hf_cqsa.ranges import check_ranges
 
 
 def load_config(source: str | Path, model_types: Sequence[str], trust_remote_code: bool = False) -> PreTrainedConfig:
     try:
         fields, _ = PreTrainedConfig.get_config_dict(source)
-    except OSError as error:
+    except (OSError, TypeError) as error:
         raise ConversionError(f"{source} is not a readable model folder or Hub model: {error}") from None
-    if not fields:
-        raise ConversionError(f"{source} has no config.json. Name a folder that save_pretrained wrote, or a Hub model.")
+    if not fields or not isinstance(fields, dict):
+        raise ConversionError(f"{source} has no config.json with fields. Name a folder that save_pretrained wrote.")
     if (kind := fields.get("model_type")) not in model_types:
         raise ConversionError(f"{source} has model_type {kind!r}. Name a checkpoint of {' or '.join(model_types)}.")
     if fields.get("quantization_config"):
         raise ConversionError(f"{source} is quantised. Start from the unquantised checkpoint, and quantise the result.")
     try:
+        if kind != CQSAHybridConfig.model_type:  # which checks itself, after its format_version
+            check_ranges(fields)
         return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
     except (ValueError, StrictDataclassError) as error:
         raise ConversionError(f"Correct the config.json of {source}: {error}") from None
@@ -39,7 +44,7 @@ def load_config(source: str | Path, model_types: Sequence[str], trust_remote_cod
 def load_tokenizer(source: str | Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
         raise ConversionError(
             f"The tokenizer of {source} cannot be loaded; save it beside the model: {error}"
         ) from None
@@ -53,6 +58,10 @@ def load_model(
     source: str | Path, trust_remote_code: bool = False, optional: tuple[str, ...] = (), **options: Any
 ) -> PreTrainedModel:
     """On the CPU, in the stored dtype. Only tensors whose names end as in `optional` may be missing."""
+    try:
+        check_files(source)
+    except OSError as error:
+        raise ConversionError(str(error)) from None
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             source,

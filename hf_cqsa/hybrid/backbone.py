@@ -1,6 +1,7 @@
 """The hybrid's backbone, and the base of its Transformers classes."""
 
 import copy
+import os
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +16,7 @@ from transformers.utils.generic import merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
 from cqsa_kernels.dispatch import accumulation_dtype
+from hf_cqsa.checkpoints import check_complete, check_files
 from hf_cqsa.compat import CACHE, CACHE_NAMES
 from hf_cqsa.distributed.calls import prepare_backbone, splittable
 from hf_cqsa.hybrid import inputs
@@ -52,6 +54,18 @@ class CQSAHybridPreTrainedModel(InstalledCode, PreTrainedModel):
     _can_compile_fullgraph = True
     _is_stateful = True
 
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: str | os.PathLike | None, *args: Any, **kwargs: Any) -> Any:
+        """Names a damaged file, and refuses missing tensors unless their list is asked for."""
+        source = pretrained_model_name_or_path
+        if source is not None and not kwargs.get("variant"):
+            check_files(os.path.join(source, kwargs.get("subfolder") or ""))
+        if source is None or kwargs.get("output_loading_info"):
+            return super().from_pretrained(source, *args, **kwargs)
+        model, report = super().from_pretrained(source, *args, **kwargs | {"output_loading_info": True})
+        check_complete(model, source, report["missing_keys"])
+        return model
+
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
         return super().get_correct_attn_implementation(requested_attention or "cqsa", is_init_check)
 
@@ -78,6 +92,9 @@ class CQSAHybridPreTrainedModel(InstalledCode, PreTrainedModel):
 
 class CQSAHybridModel(CQSAHybridPreTrainedModel):
     """The backbone. It handles padding and packing itself, because some trainers call it directly."""
+
+    # Until `enable_streaming`. Every decode step asks, and a module is slow to deny an attribute.
+    cqsa_streaming = None
 
     def __init__(self, config: CQSAHybridConfig) -> None:
         super().__init__(config)

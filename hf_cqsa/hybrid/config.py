@@ -9,28 +9,19 @@ from transformers import LlamaConfig
 from hf_cqsa.compat import CACHE_NAMES
 from hf_cqsa.hybrid import hub
 from hf_cqsa.hybrid.state import Slot
+from hf_cqsa.ranges import check_ranges
 
 FORMAT_VERSION = 1
 ATTENTION, RECURRENT = "full_attention", "linear_attention"
 POSITION_EMBEDDINGS = ("rope", "nope")
-LOWEST_VALUES = {
-    "vocab_size": 1,
-    "hidden_size": 1,
-    "intermediate_size": 0,
-    "num_hidden_layers": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 1,
-    "mamba_n_heads": 1,
-    "mamba_d_head": 1,
-    "mamba_d_state": 1,
-    "mamba_n_groups": 1,
-    "mamba_d_conv": 2,
-    "local_window": 0,
-    "local_sinks": 0,
-    "num_experts": 1,
-    "num_experts_per_tok": 1,
-    "router_aux_loss_coef": 0,
-}
+
+
+def _check_format(version: object) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"This checkpoint has format_version {version!r}, and this release of hf-cqsa reads {FORMAT_VERSION}. "
+            "Upgrade hf-cqsa."
+        )
 
 
 @strict
@@ -92,24 +83,25 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version != FORMAT_VERSION:
-            raise ValueError(
-                f"This checkpoint has format_version {self.format_version}, and this release of hf-cqsa reads "
-                f"{FORMAT_VERSION}. Upgrade hf-cqsa."
-            )
+        _check_format(self.format_version)
+        check_ranges(vars(self))  # before anything counts or divides by them
         if self.layer_types is None:
             attends = (self._falls_on("attn_layer", layer) for layer in range(self.num_hidden_layers))
             self.layer_types = [ATTENTION if each else RECURRENT for each in attends]
         if self.router_aux_loss_coef is None:
             self.router_aux_loss_coef = 0.001 if self.num_experts > 1 else 0.0
-        if self.num_attention_heads < 1:
-            raise ValueError(f"num_attention_heads must be at least 1; got {self.num_attention_heads}.")
         super().__post_init__(**kwargs)
         if self.mamba_n_heads is None:
             self.mamba_n_heads = self.num_attention_heads
         if self.mamba_d_head is None:
             self.mamba_d_head = self.head_dim
         self.auto_map = hub.auto_map()
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Another format may give fields other types, and the complaint about those would hide the cause."""
+        _check_format(config_dict.get("format_version", FORMAT_VERSION))
+        return super().from_dict(config_dict, **kwargs)
 
     @property
     def rotary_share(self) -> float:
@@ -127,9 +119,7 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
 
     def validate_hybrid(self) -> None:
         """Run by `strict`, on creation and before every save."""
-        for field, lowest in LOWEST_VALUES.items():
-            if getattr(self, field) < lowest:
-                raise ValueError(f"{field} must be at least {lowest}; got {getattr(self, field)}.")
+        check_ranges(vars(self))
         if unknown := set(self.layer_types or ()) - {ATTENTION, RECURRENT}:
             raise ValueError(f"layer_types may hold only {ATTENTION!r} and {RECURRENT!r}; got {sorted(unknown)}.")
         for groups, heads in (("mamba_n_groups", "mamba_n_heads"), ("num_key_value_heads", "num_attention_heads")):

@@ -25,6 +25,8 @@ KEYS = (1, 4)
 # Tokens of text, lengths of recall trials, and trials in each cell.
 GPU_EFFORT, CPU_EFFORT = (2**18, (1024, 4096, 8192), 100), (2048, (1024,), 5)
 FEWEST_TOKENS, FEWEST_WRITTEN_ROWS = 16, 8
+# The text and the trials are held in memory, at 8 bytes a token.
+MOST_TOKENS = 2**32
 
 
 class Effort(NamedTuple):
@@ -54,6 +56,10 @@ class Effort(NamedTuple):
         if lengths and min(lengths) < shortest[KEYS[-1]]:
             raise ConversionError(f"Recall trials need --lengths of {shortest[KEYS[-1]]} or more; got {min(lengths)}.")
         lengths = sorted(set(lengths or (min(length, config.max_position_embeddings) for length in usual_lengths)))
+        if (most := max(tokens, max(trials, 1) * lengths[-1])) > MOST_TOKENS:
+            raise ConversionError(
+                f"Measure on {MOST_TOKENS:,} tokens at most; got {most:,}. Lower --tokens, --trials or --lengths."
+            )
         cells = [(length, keys) for length in lengths for keys in KEYS if trials and length >= shortest[keys]]
         # The timed tokens follow the prompt, and need positions too.
         return cls(tokens, max(min(lengths[-1], config.max_position_embeddings - TIMED_TOKENS), 1), cells, trials)
