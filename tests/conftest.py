@@ -29,6 +29,26 @@ def dtype(request):
 
 
 @pytest.fixture(autouse=True)
+def gpu_turn(request, tmp_path_factory):
+    """Parallel workers share the GPU, except with a test that asks for `whole_gpu`."""
+    if not (request.node.get_closest_marker("gpu") and "PYTEST_XDIST_WORKER" in os.environ):
+        yield
+        return
+    import fcntl
+
+    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if "whole_gpu" in request.fixturenames else fcntl.LOCK_SH)
+        yield
+
+
+@pytest.fixture
+def whole_gpu(gpu_turn):
+    """For a test that takes most of the memory."""
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
 
