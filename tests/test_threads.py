@@ -13,7 +13,7 @@ from hf_cqsa.modules import adapters_left_to_autocast
 from streaming_cases import build, pair, tight
 from tiny import assert_same, token_ids
 
-SHORT, LONG = 7, 20  # on either side of a segment
+SHORT, LONG = 7, 12  # on either side of a segment
 
 
 def gradients(model, ids):
