@@ -44,6 +44,40 @@ def assert_matches(function, reference, inputs, dtype, exact_reference=None):
         assert_accurate(actual[1][name], plain[1][name], exact[1][name], dtype, GRADIENT_FACTOR, f"d{name}")
 
 
+def in_the_last_row(function, batched):
+    """`function` on copies of a batch of one, so many on a GPU that the first of `batched` passes 2^31 elements."""
+
+    def run(**inputs):
+        first = inputs[batched[0]]
+        rows = 2**31 // first.numel() + 2 if first.is_cuda else 3
+        copies = {name: inputs[name].expand(rows, *inputs[name].shape[1:]).contiguous() for name in batched}
+        outputs = function(**inputs | copies)
+        return tuple(each[-1:] for each in outputs) if isinstance(outputs, tuple) else outputs[-1:]
+
+    return run
+
+
+def summed(function):
+    """Its outputs then get gradients whose strides are all 0."""
+
+    def run(**inputs):
+        outputs = function(**inputs)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return tuple(_Broadcast.apply(each) for each in outputs)
+
+    return run
+
+
+class _Broadcast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.new_ones(()).expand_as(gradient)
+
+
 def naive_attention(
     q,
     k,

@@ -8,7 +8,7 @@ import hf_cqsa
 from attention_cases import OPTIONS, case, documents, qkv
 from cqsa_kernels.attention import KERNEL, TWIN, configs, tile_ops
 from cqsa_kernels.dispatch import INTERPRETED
-from oracles import OUTPUT_FACTOR, assert_accurate, assert_matches, differentiate, naive_attention
+from oracles import OUTPUT_FACTOR, assert_accurate, assert_matches, differentiate, in_the_last_row, naive_attention
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -50,7 +50,7 @@ def test_default_route(name, device, dtype):
     assert_matches(attention, naive_attention, case(name, device, dtype), dtype)
 
 
-@pytest.mark.parametrize("name", [name for name in OPTIONS if name not in ("full", "scale")])
+@pytest.mark.parametrize("name", [name for name in OPTIONS if name != "full"])
 def test_every_option_matters(name):
     inputs = case(name, "cpu", torch.float32)
     bare = {key: inputs[key] for key in ("q", "k", "v", "is_causal") if key in inputs and name != key[3:]}
@@ -196,6 +196,27 @@ def test_random_calls_under_random_budgets(seed, device):
         hf_cqsa.plan(**trained, enable_gqa=True, device=device, memory_budget=1)
     budget = int(refusal.value.minimum * rng.choice([1, 2, 6]))
     assert_matches(attention_on(device, memory_budget=budget), naive_attention, inputs, dtype)
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens"),
+    [("cpu", 192), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (64, 192, 4160))],
+    indirect=["device"],
+)
+@pytest.mark.parametrize("explicit", [False, True])
+def test_very_negative_scores_at_lengths_of_64_mod_128(tokens, explicit, device):
+    """With an explicit mask, cuDNN's gradients are NaN here."""
+    inputs = qkv(device, torch.bfloat16, 1, 2, 1, tokens, dim=128)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 64, -32
+    mask = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril()
+    inputs |= {"attn_mask": mask} if explicit else {"is_causal": True}
+    assert_matches(partial(hf_cqsa.attention, enable_gqa=True, device=device), naive_attention, inputs, torch.bfloat16)
+
+
+@pytest.mark.usefixtures("whole_gpu")
+def test_a_tensor_beyond_32_bits(device):
+    inputs = qkv(device, torch.bfloat16, 1, 16, 1, 200, dim=64) | {"is_causal": True, "window": 99}
+    assert_matches(in_the_last_row(attention_on(device), "qkv"), naive_attention, inputs, torch.bfloat16)
 
 
 def test_inputs_are_left_alone(device):

@@ -104,6 +104,27 @@ def test_packed_decoders(family, device, plans):
     assert not any(plan.work.mask_bytes for plan in plans()), "the mask was recognised, not evaluated"
 
 
+@pytest.mark.parametrize(
+    ("family", "option", "value"),
+    [("gemma2", "attn_logit_softcapping", None), ("gemma2", "scaling", 0.25), ("gpt_oss", "sinks", -99.0)],
+)
+def test_an_option_that_changes_eager_changes_cqsa_alike(family, option, value, device):
+    (ours, eager), ids = pair(family, device), token_ids(device, 2, 45)
+    before = eager(ids).logits
+    for layer in (*ours.model.layers, *eager.model.layers):
+        if option == "sinks":
+            layer.self_attn.sinks.data.fill_(value)
+        else:
+            setattr(layer.self_attn, option, value)
+    assert (eager(ids).logits - before).abs().max() > 1e-3
+    assert_same(ours(ids).logits, eager(ids).logits)
+
+
+def test_dropout_reaches_the_attention_function(device):
+    q = torch.randn(1, 2, 9, 8, device=device)
+    assert not cqsa_attention(torch.nn.Module(), q, q, q, None, dropout=1.0)[0].any()
+
+
 @pytest.mark.parametrize("family", DECODERS)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_generation(family, cache, device):

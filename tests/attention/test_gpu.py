@@ -7,6 +7,7 @@ import torch
 
 import hf_cqsa
 from attention_cases import case, qkv
+from cqsa_kernels.attention import configs
 from hf_cqsa.attention import native, planner, transfer
 from oracles import assert_matches, differentiate, naive_attention
 
@@ -52,6 +53,13 @@ def test_the_shortcut_takes_no_bad_call(tokens, wrong):
 def test_large_blocks_and_descriptors(name, dim):
     inputs = case(name, "cuda", torch.bfloat16, tokens=3001, dim=dim)
     assert_matches(partial(attention, schedule="rectangles"), naive_attention, inputs, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_configurations_of_consumer_cards(dim, monkeypatch):
+    monkeypatch.setattr(configs, "HOPPER", configs.COMPACT)
+    inputs = case("packed", "cuda", torch.bfloat16, tokens=301, dim=dim)
+    assert_matches(attention, naive_attention, inputs, torch.bfloat16)
 
 
 @pytest.mark.parametrize("pinned", [False, True])

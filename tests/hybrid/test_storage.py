@@ -1,6 +1,7 @@
 """Checkpoints on disk and on the Hub."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,11 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, DynamicCache
 
 from hf_cqsa.compat import CACHE
+from hf_cqsa.hybrid.state import LayerState, Slot
+from hf_cqsa.hybrid.tokens import make_piece
 from hub_server import stand_in_hub
 from tiny import assert_same, hybrid, token_ids
 
@@ -41,6 +44,25 @@ def test_decays_and_states_stay_in_fp32(tmp_path, device):
     output = model(token_ids(device, 1, 9))
     assert output.logits.dtype == torch.bfloat16
     assert getattr(output, CACHE).layers[0].recurrent_states[0].dtype == torch.float32
+
+
+@torch.no_grad()
+def test_a_slow_decay_survives_4096_decode_steps_in_bf16(tmp_path, device):
+    saved = hybrid(layers="m")
+    mixer = saved.model.layers[0].mamba
+    mixer.in_proj.weight[-mixer.shape.heads :] = mixer.dt_bias[:] = 0
+    mixer.A_log[:] = math.log(1e-4 / math.log(2))  # dt is log 2, so each token keeps 0.9999 of the state
+    saved.save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).to(device)
+    hidden, states = torch.randn(1, 4096, 48).to(device, torch.bfloat16), []
+    for size in (4096, 1):
+        state = LayerState(DynamicCache(config=model.config), 0)
+        piece = make_piece(slice(0, size), hidden, None, None, None, 0, 0)
+        for part in hidden.split(size, 1):
+            model.model.layers[0].mamba(part, piece, state)
+        states.append(state.read(Slot.SCAN))
+    # The two paths round each token's inputs to bf16 at different points.
+    assert (states[1] - states[0]).norm() < 2**-6 * states[0].norm()
 
 
 def test_a_fresh_process_loads_and_saves_it_without_an_import(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from torch.nn.functional import pad, silu, softplus
 
 from attention_cases import documents
 from cqsa_kernels.mixer import Parameters, Shape, mix, step
-from oracles import assert_matches, differentiate, quadratic_ssd, recurrent_ssd
+from oracles import assert_matches, differentiate, in_the_last_row, quadratic_ssd, recurrent_ssd, summed
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 SHAPE = Shape(heads=6, head_dim=24, groups=2, state=20, eps=1e-5)
@@ -56,8 +56,9 @@ def by_definition(shape, scan):
     return run
 
 
-def check(inputs, dtype, shape=SHAPE):
-    assert_matches(ours(shape), by_definition(shape, quadratic_ssd), inputs, dtype, by_definition(shape, recurrent_ssd))
+def check(inputs, dtype, shape=SHAPE, wrap=lambda function: function):
+    plain, exact = (wrap(by_definition(shape, scan)) for scan in (quadratic_ssd, recurrent_ssd))
+    assert_matches(wrap(ours(shape)), plain, inputs, dtype, exact)
 
 
 @pytest.mark.kernel
@@ -85,24 +86,38 @@ def test_shapes(shape, length, width, device):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("width", [2, 4])
-def test_steps_continue_a_prefill(width, device):
-    inputs = mixer_inputs(device, torch.float32, length=5, width=width)
-    expected, final = ours(SHAPE)(**inputs)
+@pytest.mark.parametrize(("groups", "width"), [(1, 4), (2, 2), (2, 4), (4, 4)])
+def test_steps_continue_a_prefill(groups, width, device):
+    shape = SHAPE._replace(heads=4 if groups == 4 else 6, groups=groups)
+    inputs = mixer_inputs(device, torch.float32, shape, length=5, width=width)
+    expected, final = ours(shape)(**inputs)
     projected, history, state = (inputs.pop(name) for name in ("projected", "history", "initial"))
     outputs, parameters = [], Parameters(**inputs)
     for token in projected.split(1, 1):
         step(
             torch.randn_like(token),
             parameters,
-            SHAPE,
+            shape,
             history,
             state,
             torch.zeros(2, 1, dtype=torch.bool, device=device),
         )
-        outputs.append(step(token, parameters, SHAPE, history, state))
+        outputs.append(step(token, parameters, shape, history, state))
     torch.testing.assert_close((torch.cat(outputs, 1), state), (expected, final), atol=2e-5, rtol=1e-5)
-    assert torch.equal(history, SHAPE.split(projected)[1][:, 1 - width :])
+    assert torch.equal(history, shape.split(projected)[1][:, 1 - width :])
+
+
+@pytest.mark.kernel
+def test_a_transposed_input_and_a_broadcast_gradient(device):
+    inputs = mixer_inputs(device, torch.float16, length=33)
+    check(inputs | {"projected": inputs["projected"].mT.contiguous().mT}, torch.float16, wrap=summed)
+
+
+@pytest.mark.usefixtures("whole_gpu")
+def test_a_tensor_beyond_32_bits(device):
+    inputs, mixer = mixer_inputs(device, torch.bfloat16, batch=1, length=150), ours(SHAPE)
+    plain, exact = (by_definition(SHAPE, scan) for scan in (quadratic_ssd, recurrent_ssd))
+    assert_matches(in_the_last_row(mixer, ["projected", "history", "initial"]), plain, inputs, torch.bfloat16, exact)
 
 
 def test_compiles_as_one_graph(device, monkeypatch):

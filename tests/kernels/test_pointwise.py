@@ -4,7 +4,7 @@ from torch.nn.functional import silu
 from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
 from cqsa_kernels.pointwise import rotate, swiglu
-from oracles import assert_matches
+from oracles import assert_matches, in_the_last_row
 
 pytestmark = [pytest.mark.kernel, pytest.mark.usefixtures("poisoned")]
 
@@ -28,3 +28,10 @@ def test_rotation_is_transformers(heads, dim, width, angle_rows, device, dtype):
         {"q": q, "k": k},
         dtype,
     )
+
+
+@pytest.mark.usefixtures("whole_gpu")
+def test_a_tensor_beyond_32_bits(device):
+    gate, up = torch.randn(2, 1, 50, 40).to(device, torch.float16)
+    function = in_the_last_row(swiglu, ["gate", "up"])
+    assert_matches(function, lambda gate, up: silu(gate) * up, {"gate": gate, "up": up}, torch.float16)

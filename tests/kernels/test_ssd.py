@@ -6,7 +6,7 @@ import torch
 from attention_cases import documents
 from cqsa_kernels.ssd import configs, twin
 from hf_cqsa import ssd
-from oracles import assert_matches, differentiate, quadratic_ssd, recurrent_ssd
+from oracles import assert_matches, differentiate, in_the_last_row, quadratic_ssd, recurrent_ssd, summed
 from probes import peak_bytes
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -108,9 +108,10 @@ def test_the_state_stays_in_fp32(device):
     assert (state - exact).norm() < 1e-4 * exact.norm()
 
 
-def test_memory_is_linear(device, monkeypatch):
+@pytest.mark.parametrize("length", [10, 1024, 8192])
+def test_memory_is_linear(length, device, monkeypatch):
     monkeypatch.undo()
-    inputs = scan_inputs(device, torch.float32, 1, 8192, 32, 64, 8, 128)
+    inputs = scan_inputs(device, torch.float32, 1, length, 32, 64, 8, 128)
     peak, (y, _) = peak_bytes(lambda: ssd(**inputs), device)
     assert peak < 2 * y.nbytes + 2**27
 
@@ -153,6 +154,26 @@ def test_offsets_beyond_32_bits(stride, monkeypatch):
 def test_the_configurations_of_consumer_cards(state, monkeypatch):
     monkeypatch.setattr(configs, "HOPPER", configs.COMPACT)
     check(scan_inputs("cuda", torch.bfloat16, 1, 150, 2, 64, 1, state), torch.bfloat16)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("state", [64, 128, 256])
+def test_the_configurations_for_more_programs_than_processors(state):
+    check(scan_inputs("cuda", torch.bfloat16, 5, 70, 64, 64, 1, state), torch.bfloat16)
+
+
+@pytest.mark.usefixtures("whole_gpu")
+def test_a_tensor_beyond_32_bits(device):
+    inputs = scan_inputs(device, torch.bfloat16, 1, 150, 4, 64, 1, 16)
+    scan = in_the_last_row(ssd, ["x", "dt", "B", "C", "initial_state"])
+    assert_matches(scan, quadratic_ssd, inputs, torch.bfloat16, recurrent_ssd)
+
+
+@pytest.mark.kernel
+def test_transposed_inputs_and_a_broadcast_gradient(device):
+    inputs = scan_inputs(device, torch.float16, 2, 70, 3, groups=1)
+    inputs = {name: x.transpose(0, -1).contiguous().transpose(0, -1) for name, x in inputs.items()}
+    assert_matches(summed(ssd), summed(quadratic_ssd), inputs, torch.float16, summed(recurrent_ssd))
 
 
 def test_no_tokens_keep_the_state():

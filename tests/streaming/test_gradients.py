@@ -129,6 +129,30 @@ def test_autocast_is_as_accurate_as_without_streaming(family, device):
     assert 0 < (gradient(streamed, True) - exact).norm() < 1.5 * (gradient(whole, True) - exact).norm()
 
 
+@pytest.mark.parametrize(
+    ("device", "pieces"),
+    [("cpu", 4), ("cpu", 16), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (4, 16, 64))],
+    indirect=["device"],
+)
+def test_error_does_not_grow_with_the_segments(pieces, device):
+    model, inputs = build("llama", device, num_hidden_layers=1).bfloat16(), labelled(device, 2, 64)
+    streamed, whole, exact = (
+        torch.cat([part.flatten() for part in loss_and_gradients(each, **inputs)[1].values()])
+        for each in (*pair(model, 64 // pieces), copy.deepcopy(model).float())
+    )
+    assert (streamed - exact).norm() < 1.5 * (whole - exact).norm()
+
+
+def test_a_scaled_loss_with_a_segment_that_has_no_labels(device):
+    inputs, gradients = labelled(device), []
+    inputs["labels"][:, 8:18] = -100
+    for model, scale in zip(pair(build("window", device)), (1024, 1), strict=True):
+        gradients.append(
+            [each / scale for each in torch.autograd.grad(model(**inputs).loss * scale, [*model.parameters()])]
+        )
+    assert_same(*gradients)
+
+
 def test_two_calls_before_one_backward_pass_with_dynamic_rope():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     calls, gradients = [labelled("cpu", length=length) for length in (30, 70)], []
@@ -153,14 +177,15 @@ def test_adapters_and_modes_may_change_before_the_backward_pass(family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("delayed", ["uploads", "downloads", "compute"])
-def test_no_stream_runs_ahead(delayed, monkeypatch):
+@pytest.mark.parametrize("layers", ["amm", "mama"])
+def test_no_stream_runs_ahead(layers, delayed, monkeypatch):
     def late(self, targets, sources, stream):
         streams = dict(zip(("uploads", "downloads"), copy_streams(self.device), strict=True))
         with torch.cuda.stream(streams.get(delayed)):
             torch.cuda._sleep(3_000_000)
         return prompt(self, targets, sources, stream)
 
-    prompt, models, inputs = Host._copy, pair(build("window", "cuda")), labelled("cuda")
+    prompt, models, inputs = Host._copy, pair(build("window", "cuda", layers=layers)), labelled("cuda")
     monkeypatch.setattr(Host, "_copy", late)
     assert_same_step(models, **inputs)
     assert torch.equal(*(model.generate(inputs["input_ids"], max_new_tokens=12) for model in models))
