@@ -138,9 +138,14 @@ def test_an_absurd_option_is_named(cause, arguments, intact, tmp_path, monkeypat
     assert not any(tmp_path.iterdir())
 
 
-def test_missing_tensors_start_anew_when_their_list_is_asked_for(intact):
-    _, report = AutoModelForCausalLM.from_pretrained(intact / "hybrid", use_qk_norm=True, output_loading_info=True)
-    assert {name.split(".")[-2] for name in report["missing_keys"]} == {"q_norm", "k_norm"}
+@pytest.mark.parametrize("name", ["model.layers.0.mamba.A_log", "model.layers.0.mamba.D"])
+def test_only_a_missing_tensor_starts_anew_when_the_list_is_asked_for(name, intact, tmp_path):
+    folder = shutil.copytree(intact / "hybrid", tmp_path / "model")
+    drop(name)(folder)
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    weights, stored = model.state_dict(), AutoModelForCausalLM.from_pretrained(intact / "hybrid").state_dict()
+    assert [key for key in stored if not torch.equal(weights[key], stored[key])] == [*report["missing_keys"]] == [name]
+    assert 0 < weights[name].min() <= weights[name].max() < 3
 
 
 def test_a_new_head_or_an_adapters_folder_is_no_damage(intact, tmp_path):

@@ -85,8 +85,9 @@ def test_beside_a_streamed_call(family, first, second, length, device, monkeypat
 
 def test_long_prompts_leave_checkpointing_on(device):
     model, ids = pair(build("hybrid", device).train())[0], token_ids(device, 1, 2 * LONG)
+    model.weights = list(model.parameters())
     model.gradient_checkpointing_enable()
-    assert_as_if_alone(model, [lambda: generation(model, ids[:, :LONG]), lambda: generation(model, ids)])
+    assert_as_if_alone(model, [lambda: gradients(model, ids[:, :LONG]), lambda: generation(model, ids)])
 
 
 def test_one_threads_autocast_leaves_anothers_adapters_their_casts(device):

@@ -76,6 +76,15 @@ def test_extreme_decays(rate, device):
 
 
 @pytest.mark.kernel
+def test_slow_decays_after_one_that_forgets_everything(device):
+    """Their sums would drown in the large one's."""
+    inputs = scan_inputs(device, torch.float16, 1, 100, 2)
+    inputs["A"], inputs["dt"] = torch.full_like(inputs["A"], -20), inputs["dt"] / 20
+    inputs["dt"][:, 3], inputs["x"][:, 3], inputs["B"][:, 3] = 1e4, 0, 0
+    check(inputs | {"D": None, "initial_state": None}, torch.float16)
+
+
+@pytest.mark.kernel
 def test_any_split_gives_the_same_result(device):
     inputs = scan_inputs(device, torch.float32, 1, 200, 2)
     expected, state, outputs = ssd(**inputs), inputs["initial_state"], []

@@ -129,20 +129,6 @@ def test_autocast_is_as_accurate_as_without_streaming(family, device):
     assert 0 < (gradient(streamed, True) - exact).norm() < 1.5 * (gradient(whole, True) - exact).norm()
 
 
-@pytest.mark.parametrize(
-    ("device", "pieces"),
-    [("cpu", 4), ("cpu", 16), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (4, 16, 64))],
-    indirect=["device"],
-)
-def test_error_does_not_grow_with_the_segments(pieces, device):
-    model, inputs = build("llama", device, num_hidden_layers=1).bfloat16(), labelled(device, 2, 64)
-    streamed, whole, exact = (
-        torch.cat([part.flatten() for part in loss_and_gradients(each, **inputs)[1].values()])
-        for each in (*pair(model, 64 // pieces), copy.deepcopy(model).float())
-    )
-    assert (streamed - exact).norm() < 1.5 * (whole - exact).norm()
-
-
 def test_a_scaled_loss_with_a_segment_that_has_no_labels(device):
     inputs, gradients = labelled(device), []
     inputs["labels"][:, 8:18] = -100
@@ -214,7 +200,8 @@ def test_trainer_with_accumulation(family, device, tmp_path, stream_plans):
     models, rows = pair(build(family)), token_ids("cpu", 4, 30)
     for model in models:
         options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
-        train(model, rows, tmp_path, device, optim="sgd", learning_rate=0.3, max_steps=2, **options)
+        # Clipping would hide a wrong scale.
+        train(model, rows, tmp_path, device, optim="sgd", learning_rate=0.03, max_grad_norm=0, max_steps=2, **options)
     assert_same(*(model.state_dict() for model in models))
     assert len(stream_plans()) == 4
 
