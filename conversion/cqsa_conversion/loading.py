@@ -25,7 +25,9 @@ from hf_cqsa.ranges import check_ranges
 def load_config(source: str | Path, model_types: Sequence[str], trust_remote_code: bool = False) -> PreTrainedConfig:
     try:
         fields, _ = PreTrainedConfig.get_config_dict(source)
-    except (OSError, TypeError) as error:
+    except TypeError:  # Transformers 5.17 takes any JSON for an object
+        fields = None
+    except OSError as error:
         raise ConversionError(f"{source} is not a readable model folder or Hub model: {error}") from None
     if not fields or not isinstance(fields, dict):
         raise ConversionError(f"{source} has no config.json with fields. Name a folder that save_pretrained wrote.")
