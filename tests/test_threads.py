@@ -83,11 +83,29 @@ def test_beside_a_streamed_call(family, first, second, length, device, monkeypat
     assert_as_if_alone(model, [lambda: first(model, long), lambda: second(model, other)])
 
 
-def test_long_prompts_leave_checkpointing_on(device):
-    model, ids = pair(build("hybrid", device).train())[0], token_ids(device, 1, 2 * LONG)
-    model.weights = list(model.parameters())
+def test_a_step_that_would_outlast_a_prompt_leaves_checkpointing_on(device):
+    """Each switches it off for a while, and would then restore what it found."""
+
+    def meeting(x):
+        if threading.get_ident() != prompting:
+            step_began.set()
+            prompt_ended.wait(60)
+        elif not steps:
+            steps.append(pool.submit(gradients, model, ids))
+            step_began.wait(0.3)
+        return type(mlp).forward(mlp, x)
+
+    model, ids = pair(build("hybrid", device).train())[0], token_ids(device, 1, LONG)
+    model.weights, mlp = list(model.parameters()), model.model.layers[0].mlp
     model.gradient_checkpointing_enable()
-    assert_as_if_alone(model, [lambda: gradients(model, ids[:, :LONG]), lambda: generation(model, ids)])
+    expected, before = gradients(model, ids), state_of(model)
+    mlp.forward, steps, step_began, prompt_ended = meeting, [], threading.Event(), threading.Event()
+    prompting = threading.get_ident()
+    with ThreadPoolExecutor() as pool:
+        model.generate(ids, max_new_tokens=1)
+        prompt_ended.set()
+    assert_same(steps[0].result(), expected)
+    assert state_of(model) == before
 
 
 def test_one_threads_autocast_leaves_anothers_adapters_their_casts(device):
