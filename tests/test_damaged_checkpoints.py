@@ -138,6 +138,17 @@ def test_an_absurd_option_is_named(cause, arguments, intact, tmp_path, monkeypat
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(("weight", "has_data"), [(torch.nan, False), (1e9, True)])
+def test_figures_that_would_not_be_finite_are_refused(weight, has_data, intact, tmp_path):
+    folder, text = shutil.copytree(intact / "hybrid", tmp_path / "model"), tmp_path / "text.txt"
+    model = AutoModelForCausalLM.from_pretrained(intact / "hybrid")
+    model.model.norm.weight.data[0] = weight
+    model.save_pretrained(folder)
+    text.write_text("Some words to measure on. " * 9)
+    result = command("evaluate", folder, "--out", tmp_path / "out", *["--data", text] * has_data)
+    assert result.exit_code == 1 and "not finite" in result.output and not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize("name", ["model.layers.0.mamba.A_log", "model.layers.0.mamba.D"])
 def test_only_a_missing_tensor_starts_anew_when_the_list_is_asked_for(name, intact, tmp_path):
     folder = shutil.copytree(intact / "hybrid", tmp_path / "model")

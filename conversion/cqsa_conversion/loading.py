@@ -92,6 +92,11 @@ def load_model(
     return model
 
 
+def check_finite(source: str | Path, model: PreTrainedModel) -> None:
+    if broken := [name for name, weight in model.state_dict().items() if not weight.isfinite().all()]:
+        raise ConversionError(f"These tensors of {source} are not finite: {broken}. Fetch it again.")
+
+
 def check_token_ids(source: str | Path, config: PreTrainedConfig, ids: Iterable[int | None]) -> None:
     if (highest := max(filter(None, ids), default=0)) >= config.vocab_size:
         raise ConversionError(

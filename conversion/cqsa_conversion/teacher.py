@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from cqsa_conversion import ConversionError
+from cqsa_conversion.loading import check_finite
 from cqsa_conversion.weights import hybrid_config, refuse_leftovers, starting_tensor
 from hf_cqsa import CQSAHybridConfig, CQSAHybridForCausalLM
 
@@ -43,8 +44,7 @@ class Teacher:
         self.model.generation_config = GenerationConfig()
         self._shared = self.model.state_dict()
         refuse_leftovers(self._source, self._shared)
-        if broken := [name for name, weight in self._shared.items() if not weight.isfinite().all()]:
-            raise ConversionError(f"These tensors of the source are not finite: {broken}. Fetch it again.")
+        check_finite("the source", self.model)
 
     def fingerprint(self) -> str:
         """Tells one teacher from another, whatever its folder, the device and the release of Transformers."""

@@ -102,6 +102,7 @@ def test_the_command_saves_everything_in_the_source_dtype(tmp_path):
     converted = load_file(out / "model.safetensors")
     assert all(torch.equal(converted[name], weight) for name, weight in load_file(source / "model.safetensors").items())
     assert [path.name for path in out.parent.iterdir()] == ["out"]
+    assert all(json.loads(path.read_text(), parse_constant=pytest.fail) for path in out.glob("*.json"))
 
 
 @pytest.mark.parametrize(

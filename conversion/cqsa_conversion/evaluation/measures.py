@@ -1,6 +1,5 @@
 """A model's predictions on text, its cache and its speed."""
 
-import math
 import statistics
 import time
 from itertools import pairwise
@@ -12,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
+from cqsa_conversion import ConversionError
 from cqsa_conversion.text.writing import EachToken
 from cqsa_conversion.training.losses import logit_rows
 from cqsa_kernels.divergence import divergence
@@ -51,7 +51,11 @@ def predictions(models: list[PreTrainedModel], rows: Tensor) -> list[Predictions
             for total, own in zip(sums, logits, strict=True):
                 loss, agrees = cross_entropy(own, targets, reduction="sum"), own.argmax(-1) == logits[-1].argmax(-1)
                 total += torch.stack([loss, divergence(own, logits[-1]).sum(), agrees.sum()])
-    return [Predictions(math.exp(loss), *rest) for loss, *rest in (sums / rows[:, 1:].numel()).tolist()]
+    means = sums / rows[:, 1:].numel()
+    means[:, 0].exp_()
+    if not means.isfinite().all():
+        raise ConversionError("A model's perplexity is not finite. Check that its weights are intact.")
+    return [Predictions(*each) for each in means.tolist()]
 
 
 def costs(model: PreTrainedModel, prompt: Tensor) -> Costs:

@@ -13,7 +13,7 @@ from cqsa_conversion.devices import choose_device, explaining_out_of_memory, has
 from cqsa_conversion.evaluation.measures import TIMED_TOKENS, costs, predictions
 from cqsa_conversion.evaluation.recall import DEPTHS, found_by_depth, make_trials, shortest_trial
 from cqsa_conversion.evaluation.report import Cell, Evaluation, Figures
-from cqsa_conversion.loading import check_token_ids, load_config, load_model, load_tokenizer
+from cqsa_conversion.loading import check_finite, check_token_ids, load_config, load_model, load_tokenizer
 from cqsa_conversion.progress import bar
 from cqsa_conversion.text.files import display_name, read_tokens
 from cqsa_conversion.text.rows import ROW_TOKENS, opened
@@ -144,5 +144,7 @@ def evaluate(
     text = read_text(data, tokenizers[0], effort, column) if data else None
     check_token_ids(model, configs[0], [tokenizers[0].bos_token_id, 0 if text is None else int(text.ids.max())])
     models = [ready(load_model(source), device) for source in sources]
+    for source, loaded in zip(sources, models, strict=True):
+        check_finite(source, loaded)
     text = text or written_text(models[-1], tokenizers[0], effort, "the model" if teacher is None else "the teacher")
     return measure(models, tokenizers[0], text, effort)
