@@ -129,6 +129,16 @@ def test_autocast_is_as_accurate_as_without_streaming(family, device):
     assert 0 < (gradient(streamed, True) - exact).norm() < 1.5 * (gradient(whole, True) - exact).norm()
 
 
+def test_a_scaled_loss_with_a_segment_that_has_no_labels(device):
+    inputs, gradients = labelled(device), []
+    inputs["labels"][:, 8:18] = -100
+    for model, scale in zip(pair(build("window", device)), (1024, 1), strict=True):
+        gradients.append(
+            [each / scale for each in torch.autograd.grad(model(**inputs).loss * scale, [*model.parameters()])]
+        )
+    assert_same(*gradients)
+
+
 def test_two_calls_before_one_backward_pass_with_dynamic_rope():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     calls, gradients = [labelled("cpu", length=length) for length in (30, 70)], []
@@ -153,14 +163,15 @@ def test_adapters_and_modes_may_change_before_the_backward_pass(family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("delayed", ["uploads", "downloads", "compute"])
-def test_no_stream_runs_ahead(delayed, monkeypatch):
+@pytest.mark.parametrize("layers", ["amm", "mama"])
+def test_no_stream_runs_ahead(layers, delayed, monkeypatch):
     def late(self, targets, sources, stream):
         streams = dict(zip(("uploads", "downloads"), copy_streams(self.device), strict=True))
         with torch.cuda.stream(streams.get(delayed)):
             torch.cuda._sleep(3_000_000)
         return prompt(self, targets, sources, stream)
 
-    prompt, models, inputs = Host._copy, pair(build("window", "cuda")), labelled("cuda")
+    prompt, models, inputs = Host._copy, pair(build("window", "cuda", layers=layers)), labelled("cuda")
     monkeypatch.setattr(Host, "_copy", late)
     assert_same_step(models, **inputs)
     assert torch.equal(*(model.generate(inputs["input_ids"], max_new_tokens=12) for model in models))
@@ -189,7 +200,8 @@ def test_trainer_with_accumulation(family, device, tmp_path, stream_plans):
     models, rows = pair(build(family)), token_ids("cpu", 4, 30)
     for model in models:
         options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
-        train(model, rows, tmp_path, device, optim="sgd", learning_rate=0.3, max_steps=2, **options)
+        # Clipping would hide a wrong scale.
+        train(model, rows, tmp_path, device, optim="sgd", learning_rate=0.03, max_grad_norm=0, max_steps=2, **options)
     assert_same(*(model.state_dict() for model in models))
     assert len(stream_plans()) == 4
 

@@ -13,7 +13,7 @@ from cqsa_conversion.devices import choose_device, explaining_out_of_memory, has
 from cqsa_conversion.evaluation.measures import TIMED_TOKENS, costs, predictions
 from cqsa_conversion.evaluation.recall import DEPTHS, found_by_depth, make_trials, shortest_trial
 from cqsa_conversion.evaluation.report import Cell, Evaluation, Figures
-from cqsa_conversion.loading import check_token_ids, load_config, load_model, load_tokenizer
+from cqsa_conversion.loading import check_finite, check_token_ids, load_config, load_model, load_tokenizer
 from cqsa_conversion.progress import bar
 from cqsa_conversion.text.files import display_name, read_tokens
 from cqsa_conversion.text.rows import ROW_TOKENS, opened
@@ -25,6 +25,8 @@ KEYS = (1, 4)
 # Tokens of text, lengths of recall trials, and trials in each cell.
 GPU_EFFORT, CPU_EFFORT = (2**18, (1024, 4096, 8192), 100), (2048, (1024,), 5)
 FEWEST_TOKENS, FEWEST_WRITTEN_ROWS = 16, 8
+# The text and the trials are held in memory, at 8 bytes a token.
+MOST_TOKENS = 2**32
 
 
 class Effort(NamedTuple):
@@ -54,6 +56,10 @@ class Effort(NamedTuple):
         if lengths and min(lengths) < shortest[KEYS[-1]]:
             raise ConversionError(f"Recall trials need --lengths of {shortest[KEYS[-1]]} or more; got {min(lengths)}.")
         lengths = sorted(set(lengths or (min(length, config.max_position_embeddings) for length in usual_lengths)))
+        if (most := max(tokens, max(trials, 1) * lengths[-1])) > MOST_TOKENS:
+            raise ConversionError(
+                f"Measure on {MOST_TOKENS:,} tokens at most; got {most:,}. Lower --tokens, --trials or --lengths."
+            )
         cells = [(length, keys) for length in lengths for keys in KEYS if trials and length >= shortest[keys]]
         # The timed tokens follow the prompt, and need positions too.
         return cls(tokens, max(min(lengths[-1], config.max_position_embeddings - TIMED_TOKENS), 1), cells, trials)
@@ -138,5 +144,7 @@ def evaluate(
     text = read_text(data, tokenizers[0], effort, column) if data else None
     check_token_ids(model, configs[0], [tokenizers[0].bos_token_id, 0 if text is None else int(text.ids.max())])
     models = [ready(load_model(source), device) for source in sources]
+    for source, loaded in zip(sources, models, strict=True):
+        check_finite(source, loaded)
     text = text or written_text(models[-1], tokenizers[0], effort, "the model" if teacher is None else "the teacher")
     return measure(models, tokenizers[0], text, effort)
