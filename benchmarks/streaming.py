@@ -4,13 +4,13 @@ import contextlib
 import gc
 from functools import partial
 
-import psutil
 import torch
 
 import hf_cqsa
 from cqsa_conversion.forecast import forecast
 from harness import GIB, command_line, device_ms, peak_gib, report, seconds
 from hf_cqsa.compat import CACHE
+from hf_cqsa.streaming.room import host_room
 from random_models import CONFIGS, build, prompt, timed_generate, training_step, with_lora
 
 K = 2**10
@@ -33,7 +33,7 @@ def capped(model, gib):
 
 
 def predicted(model, tokens, cap, train):
-    result = forecast(model.config, tokens, cap, psutil.virtual_memory().available, train=train)
+    result = forecast(model.config, tokens, cap, host_room(), train=train)
     return {
         "planned_gib": result.device_bytes / GIB,
         "planned_s": result.seconds,

@@ -101,7 +101,7 @@ def test_from_pretrained(cause, intact, tmp_path):
     [
         *(("convert", cause) for cause in DAMAGE if cause != "Upgrade hf-cqsa"),
         *((name, cause) for name in ("export", "evaluate") for cause in [*FILES, "got 1000000000.", *OTHERS]),
-        *(("plan", cause) for cause in ["config.json", *CONFIGS, "Upgrade hf-cqsa"]),
+        *(("plan", cause) for cause in ["config.json", *CONFIGS, *OTHERS] if cause != "tokenizer"),
     ],
 )
 def test_a_command_says_why_and_leaves_everything_as_it_was(name, cause, intact, tmp_path):

@@ -206,17 +206,19 @@ def plan(
     lora_rank: Annotated[int, typer.Option(min=0, help="With --train; 0 trains all weights.")] = 16,
 ) -> None:
     """Predict the memory and the time of a streamed call, in bf16 on an H100."""
-    import psutil
-    from transformers import AutoConfig
-
     from cqsa_conversion.forecast import forecast
+    from cqsa_conversion.loading import load_config
     from hf_cqsa.sizes import parse_size
+    from hf_cqsa.streaming.api import STOCK_FAMILIES
+    from hf_cqsa.streaming.footprint import HYBRID
+    from hf_cqsa.streaming.planner import PINNING_RATE
+    from hf_cqsa.streaming.room import host_room
 
     with _reported(ValueError):
         device, host = parse_size("--device-memory", device_memory), parse_size("--host-memory", host_memory)
         assert device is not None
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        host = psutil.virtual_memory().available if host is None else host
+        config = load_config(model, [HYBRID, *STOCK_FAMILIES])
+        host = host_room() if host is None else host
         result = forecast(config, tokens, device, host, batch=batch, train=train, lora_rank=lora_rank)
     size = tokens if result.plan is None else min(result.plan.segment_tokens, tokens)
     typer.echo(f"Segments:      {-(-tokens // size):,} of up to {size:,} tokens")
@@ -225,6 +227,8 @@ def plan(
     )
     typer.echo(f"Host memory:   {result.host_bytes / 2**30:.1f} GiB")
     typer.echo(f"Time:          about {result.seconds:.3g} s, or {batch * tokens / result.seconds:,.0f} tokens/s")
+    if result.host_bytes:
+        typer.echo(f"First call:    about {result.host_bytes / PINNING_RATE:.2g} s more, to pin the host memory")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ HYBRID, RECURRENT = "cqsa_hybrid", "linear_attention"
 DYNAMIC_ROPE = ("dynamic", "longrope")
 # A logit in the model's dtype, then in fp32, its log-softmax, and a gradient.
 LOSS_BYTES, SCORING_BYTES = 14, 10
+# Positions, labels, and the bounds of masks.
+POSITION_BYTES = 256
 
 
 class Footprint(NamedTuple):
@@ -24,6 +26,7 @@ class Footprint(NamedTuple):
     running: int  # one layer without gradients, at its peak
     saved: int  # what one layer keeps for the backward pass
     differentiating: int  # one layer's backward pass at its peak, with what it kept
+    outside: int  # what a graph keeps outside the layers: the last norm's tensors, RoPE's angles, and positions
     states: int  # all recurrent states of a row, whatever its length
     routing: int  # the routers' logits, with the balancing loss's copies and their gradients
     vocab: int  # a count
@@ -67,6 +70,7 @@ class Footprint(NamedTuple):
             size * max(3 * inner, 2 * mixing) + 4 * hidden * weight_size,
             saved,
             saved + size * max(3 * inner, mixing) + 2 * hidden * weight_size,
+            hidden * (8 + weight_size) + 2 * head_dim * weight_size + POSITION_BYTES,
             states,
             layers * _experts(config) * (2 * size + 8),
             config.vocab_size,

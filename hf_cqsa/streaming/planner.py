@@ -19,7 +19,7 @@ MARGIN_SHARE, LARGEST_MARGIN = 0.12, 4 * GIB
 # Before this many keys, attending again costs less than pinning memory for the result.
 PARKED_RESULT_KEYS = 2**16
 # On an H100, in FLOP/s and bytes/s. Training's dense rate allows for what PEFT adds.
-DENSE_RATE, DENSE_TRAINING_RATE, ATTENTION_RATE, LINK_RATE = 6e14, 4.2e14, 5e14, 4.5e10
+DENSE_RATE, DENSE_TRAINING_RATE, ATTENTION_RATE, LINK_RATE, PINNING_RATE = 6e14, 4.2e14, 5e14, 4.5e10, 2e9
 
 
 class Mode(Enum):
@@ -47,7 +47,7 @@ class Job(NamedTuple):
 
     @property
     def graph_bytes(self) -> int:
-        """What each token of a checkpointed segment keeps, over all rows."""
+        """What a checkpointed segment's layers keep for each token, over all rows."""
         f = self.footprint
         return self.batch * (f.layers * f.hidden + f.attention_layers * f.attended)
 
@@ -61,7 +61,8 @@ class Job(NamedTuple):
         # One block in use, one arriving and one leaving.
         row = 3 * size * self._block_bytes
         if self.mode is Mode.TRAIN:
-            return size * self.graph_bytes + self.batch * (row + max(size * f.differentiating, logits) + 4 * f.states)
+            peak = max(size * f.differentiating, size * f.outside + logits)
+            return size * self.graph_bytes + self.batch * (row + peak + 4 * f.states)
         latest = size * f.attention_layers * f.kv if self.mode is Mode.CACHE else f.states
         return self.batch * (row + max(size * f.running, logits) + latest + f.states)
 
@@ -126,16 +127,17 @@ def plan_stream(job: Job, room: int, host_room: int, segment_tokens: int | None 
     spare, count = usable - job.working_bytes(size, loss_tokens), ceil_div(job.length, size)
     if spare < 0:
         raise MemoryError(
-            f"Even segments of {size:,} tokens need {-spare / GIB:.2f} GiB more than the device has left. "
+            f"Even segments of {size:,} tokens need {-spare / GIB:.2g} GiB more than the device has left. "
             "Raise device_memory, or lower the batch size or segment_tokens."
         )
     resident, near, far = _place_cache(job, size, spare) if caching else _place_blocks(job, size, spare)
     held, host_bytes, kept, parked = near * job.stored_bytes, far * job.stored_bytes, 0, 0
     if job.mode is Mode.TRAIN:
-        kept = min(1 + (spare - held) // (size * job.graph_bytes), count)
-        graphs = (kept - 1) * size * job.graph_bytes
+        graph = size * job.graph_bytes + job.batch * (size * f.outside + f.states)
+        kept = min(1 + (spare - held) // graph, count)
+        graphs = (kept - 1) * graph
         # The keys' gradients come into being while the last segment's graph is freed.
-        held += graphs - min(graphs, size * job.graph_bytes, near * job.batch * f.attention_layers * f.kv_sums)
+        held += graphs - min(graphs, graph, near * job.batch * f.attention_layers * f.kv_sums)
         host_bytes += (count - kept) * job.batch * f.states
         results = job.batch * size * f.attention_layers * f.attended
         if results and not f.window:

@@ -9,7 +9,7 @@ from torch import nn
 
 from hf_cqsa.distributed.agreement import world_size
 from hf_cqsa.modules import held_elements
-from hf_cqsa.streaming.host import reusable_bytes
+from hf_cqsa.streaming.host import TENSORS_A_SLAB, reusable_bytes
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -33,4 +33,5 @@ def host_room() -> int:
     # A container is killed at its own limit, which psutil does not see.
     if CONTAINER_LIMIT.exists() and (limit := CONTAINER_LIMIT.read_text().strip()).isdigit():
         free = min(free, int(limit) - ranks * psutil.Process().memory_info().rss)
-    return free // ranks + reusable_bytes()
+    # A slab's end is lost if the next tensor does not fit there.
+    return (free // ranks + reusable_bytes()) * (TENSORS_A_SLAB - 1) // TENSORS_A_SLAB

@@ -60,6 +60,15 @@ def test_many_short_rows_keep_to_the_cap():
     assert peak_bytes(lambda: model(ids, labels=ids).loss.backward(), ids.device)[0] < 2**26
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "window"])
+def test_kept_graphs_keep_to_the_cap(family, stream_plans):
+    model, ids = hf_cqsa.enable_streaming(build(family, hidden_size=256), "20MiB"), token_ids("cpu", 1, 3000)
+    peak = peak_bytes(lambda: model(ids, labels=ids).loss.backward(), ids.device)[0]
+    (plan,) = stream_plans()
+    assert 2 < plan.kept_segments < len(plan.segments())
+    assert 0.85 * plan.device_bytes < peak < 20 * 2**20 - model.get_memory_footprint()
+
+
 def test_the_loss_holds_few_logits(device):
     model, ids = build("llama", device, vocab_size=20_000), token_ids(device, 1, 1500)
     model(ids[:, :9], labels=ids[:, :9]).loss.backward()
@@ -183,4 +192,5 @@ def test_the_plan_command(tmp_path):
     assert all(15 < each <= 24 for each in near)
     # 32 GiB of keys and values, and twice that for their gradients.
     assert 23 < far[0] < 32 and far[1] > 87
+    assert "to pin the host memory" in step.output
     assert short.exit_code == 1 and "on the host" in short.output

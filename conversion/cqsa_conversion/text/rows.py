@@ -1,7 +1,7 @@
 """A batch of tokens, and how much each one counts."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,8 @@ class Rows(NamedTuple):
     certain: Tensor | None = None  # where the row itself says what the next token must be
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
-        return self._make(None if each is None else change(each) for each in self)
+        changed: list[Any] = [None if each is None else change(each) for each in self]
+        return Rows(*changed)
 
     def to(self, device: torch.device) -> "Rows":
         return self.map(lambda each: each.to(device))
