@@ -228,4 +228,4 @@ def with_a_count_and_an_ignored_id():
 
 def test_what_a_rank_gets_of_the_count_and_of_the_host():
     for count, host_bytes in ranks.run(2, with_a_count_and_an_ignored_id):
-        assert type(count) is float and (count, host_bytes) == (70_000.5, 500)
+        assert type(count) is float and (count, host_bytes) == (70_000.5, 500 * 7 // 8)
