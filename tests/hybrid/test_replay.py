@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import itertools
+import threading
+import time
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +17,7 @@ from transformers import DynamicCache
 from hf_cqsa.attention import compiled
 from hf_cqsa.compat import CACHE
 from hf_cqsa.hybrid import window as local_window
-from hf_cqsa.hybrid.replay import session, step
+from hf_cqsa.hybrid.replay import pauses, session, step
 from hf_cqsa.hybrid.state import state_stores
 from simulated_graphs import SimulatedRecording
 from tiny import assert_same, hybrid, token_ids
@@ -200,6 +203,49 @@ def test_dynamic_rope_records_once(device, counts):
     )
     for length in (12, 30, 50):
         model.generate(token_ids(device, 1, length), **GREEDY)
+    assert counts["recorded"] == 1
+
+
+def sampling_beside(model, ids, function, watch):
+    """Calls `function` while another thread samples, and shows each of its tokens to `watch`."""
+    started, done = threading.Event(), threading.Event()
+
+    def on_token(ids, *_, **__):
+        started.set()
+        watch(done)
+        return torch.full((len(ids),), done.is_set(), device=ids.device)
+
+    options = {"do_sample": True, "max_new_tokens": 10**4, "disable_compile": True, "stopping_criteria": [on_token]}
+    with ThreadPoolExecutor(1) as pool:
+        sampling = pool.submit(model.generate, ids, **options)
+        try:
+            assert started.wait(60)
+            function()
+        finally:
+            done.set()
+        sampling.result()
+
+
+def test_no_thread_samples_during_a_capture(device, counts, monkeypatch):
+    model, ids, events, begin = hybrid(device), token_ids(device, 1, 4), [], step.Recording._begin
+
+    def slow_begin(recording):
+        events.append("capture")
+        time.sleep(0.1)
+        begin(recording)
+        events.append("capture")
+
+    monkeypatch.setattr(step.Recording, "_begin", slow_begin)
+    sampling_beside(model, ids, lambda: assert_replay_changes_nothing(model, ids), lambda _: events.append("token"))
+    assert [kind for kind, _ in itertools.groupby(events)] == ["token", "capture", "token"] and counts["replayed"] == 7
+
+
+def test_a_thread_that_cannot_pause_costs_only_the_graphs(device, counts, monkeypatch):
+    monkeypatch.setattr(pauses, "PATIENCE_SECONDS", 0.05)
+    model, ids = hybrid(device), token_ids(device, 1, 4)
+    sampling_beside(model, ids, lambda: assert_replay_changes_nothing(model, ids), lambda done: done.wait())
+    assert not counts
+    assert_replay_changes_nothing(model, ids)
     assert counts["recorded"] == 1
 
 

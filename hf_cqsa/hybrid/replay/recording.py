@@ -3,14 +3,11 @@
 import contextlib
 import functools
 import gc
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-
-_CAPTURING = threading.Lock()
 
 
 @functools.cache
@@ -29,7 +26,8 @@ class Recording:
         self.gaps: list[tuple[Callable[..., tuple], tuple[Tensor, ...]]] = []
 
     def capture(self, function: Callable[[], Tensor]) -> Tensor:
-        with _CAPTURING, torch.cuda.stream(_streams(self.device)[0]), _uncached_casts(), _no_collection():
+        """One at a time, under `others_paused`."""
+        with torch.cuda.stream(_streams(self.device)[0]), _uncached_casts(), _no_collection():
             # Nothing can be freed during a capture, and the pools of dropped graphs are freed only by this.
             torch.cuda.empty_cache()
             _anchor_workspaces(self.device)
@@ -67,7 +65,7 @@ class Recording:
         self.graphs[-1].replay()
 
     def _begin(self) -> None:
-        # A capture claims the generator's state, and other threads could not sample meanwhile. It gets a copy.
+        # It claims the generator's state to its end, and threads that do not pause could not sample. It gets a copy.
         generator = torch.cuda.default_generators[self.device.index]
         shared = generator.graphsafe_get_state()
         self.graphs.append(torch.cuda.CUDAGraph())

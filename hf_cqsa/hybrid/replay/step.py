@@ -12,6 +12,7 @@ from transformers.cache_utils import Cache
 
 from cqsa_kernels import vector
 from hf_cqsa.hybrid.inputs import Call
+from hf_cqsa.hybrid.replay.pauses import others_paused
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.state import count_one_token, state_stores
 from hf_cqsa.hybrid.tokens import make_piece
@@ -38,7 +39,7 @@ class RecordedStep:
     """
 
     def __init__(self, embeds: Tensor, call: Call, key: list) -> None:
-        self.key, self.compiled, self.out_of_memory = key, False, False
+        self.key, self.compiled, self.failed = key, False, False
         self.embeds, self.positions = torch.empty_like(embeds), torch.empty_like(call.position_ids)
         self.seen = None if call.seen is None else torch.empty_like(call.seen)
         self.states = [_own(store, slot) for store, slot in state_stores(call.cache)]
@@ -59,8 +60,8 @@ class RecordedStep:
         if self.seen is not None and call.seen is not None and model.config.local_window:
             self.seen.copy_(call.seen)
         # The first step runs directly, which compiles its kernels.
-        if self.compiled and self.recording is None and not self.out_of_memory:
-            self._record(model, call.cache)
+        if self.compiled and self.recording is None and not self.failed:
+            self.failed = not self._record(model, call.cache)
         if self.recording is None:
             hidden_states, self.compiled = self._through_layers(model, past=call.cache, **attention), True
         else:
@@ -76,15 +77,19 @@ class RecordedStep:
             if store[slot] is state:
                 store[slot] = state.clone()
 
-    def _record(self, model: "CQSAHybridModel", cache: Cache) -> None:
-        recording = Recording(self.embeds.device)
-        try:
-            self.result = recording.capture(lambda: self._through_layers(model, past=cache, recording=recording))
-        except torch.OutOfMemoryError:
-            logger.warning("No memory is left for CUDA graphs, so this call decodes without them.")
-            self.out_of_memory = True
-        else:
-            self.recording = recording
+    def _record(self, model: "CQSAHybridModel", cache: Cache) -> bool:
+        with others_paused() as paused:
+            if not paused:
+                logger.warning("Another thread's generate did not pause, so this call decodes without CUDA graphs.")
+                return False
+            recording = Recording(self.embeds.device)
+            try:
+                self.result = recording.capture(lambda: self._through_layers(model, past=cache, recording=recording))
+            except torch.OutOfMemoryError:
+                logger.warning("No memory is left for CUDA graphs, so this call decodes without them.")
+                return False
+        self.recording = recording
+        return True
 
     def _through_layers(self, model: "CQSAHybridModel", **kwargs: Any) -> Tensor:
         window = model.config.local_window, model.config.local_sinks
