@@ -67,6 +67,15 @@ def test_head_shapes(heads, kv_heads, dim, value_dim, device, dtype):
 
 
 @pytest.mark.kernel
+@pytest.mark.parametrize(("dim", "value_dim"), [(24, 8), (72, 24), (8, 40)])
+@pytest.mark.parametrize("descriptors", [False, True])
+def test_narrow_keys_and_values_of_different_widths(dim, value_dim, descriptors, device, monkeypatch):
+    monkeypatch.setattr(configs, "DESCRIPTOR_SCORES", 0 if descriptors else 2**60)
+    inputs = qkv(device, torch.float16, 1, dim=dim, value_dim=value_dim) | {"is_causal": True}
+    assert_matches(attention_on(device), naive_attention, inputs, torch.float16)
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize("dim", [40, 128])
 def test_descriptor_loads(dim, device, monkeypatch):
     monkeypatch.setattr(configs, "DESCRIPTOR_SCORES", 0)

@@ -20,7 +20,7 @@ from cqsa_kernels.attention.scoring import (
     score,
 )
 from cqsa_kernels.blocks import LOG2_E, dot, load_tokens, offset, store_rows, token_pointers, token_source
-from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
+from cqsa_kernels.dispatch import ceil_div, launching_on
 
 SIZES = ["batches", "heads", "n_queries", "n_keys", "lower", "upper", "section"]
 
@@ -152,8 +152,9 @@ def backward(
 
     def sources(queries: int, keys: int, wanted: bool) -> list:
         descriptors = wanted and configs.wants_descriptors(q, k)
-        blocks = ((q, queries), (k, keys), (v, keys), (dout, queries))
-        return [part for x, tokens in blocks for part in token_source(x, tokens, block_width(x.shape[3]), descriptors)]
+        dim, value = arguments["BLOCK_DIM"], arguments["BLOCK_VALUE"]
+        blocks = ((q, queries, dim), (k, keys, dim), (v, keys, value), (dout, queries, value))
+        return [part for block in blocks for part in token_source(*block, descriptors)]
 
     with launching_on(q.device):
         attention_backward_queries[(ceil_div(n_queries, for_queries.rows) * heads * batch,)](

@@ -15,6 +15,8 @@ LONGEST_SUM = 2**20
 L2_BYTES = 2**24
 # Descriptors cost host time on every launch, which tiles with fewer scores than this do not win back.
 DESCRIPTOR_SCORES = 2**26
+# From this many half-precision elements on, all blocks are laid out alike in shared memory.
+SWIZZLED_WIDTH = 64
 
 
 class Config(NamedTuple):
@@ -54,6 +56,16 @@ def choose(q: torch.Tensor, v: torch.Tensor, raw: bool) -> Configs:
     width = max(128, block_width(max(q.shape[3], v.shape[3])) * q.element_size())
     roomy = raw and q.element_size() == 2 and hardware(q.device).is_hopper and q.shape[2] > PACKED_QUERIES
     return (HOPPER if roomy else COMPACT)[width]
+
+
+def block_widths(q: torch.Tensor, v: torch.Tensor) -> tuple[int, int]:
+    """For queries and keys, and for values and outputs. They are equal, or both at least SWIZZLED_WIDTH.
+
+    Triton 3.6's ptxas silently builds a wrong wgmma descriptor for differently swizzled blocks at one shared address.
+    """
+    keys, values = block_width(q.shape[3]), block_width(v.shape[3])
+    least = min(max(keys, values), SWIZZLED_WIDTH)
+    return max(keys, least), max(values, least)
 
 
 def wants_descriptors(q: torch.Tensor, k: torch.Tensor) -> bool:

@@ -139,7 +139,8 @@ def forward(
         parts = torch.empty(batch * splits, *out.shape[1:], dtype=torch.float32, device=q.device)
         part_lses = parts.new_empty(parts.shape[:3])
     descriptors = configs.wants_descriptors(q, k)
-    sources = [part for x in (k, v) for part in token_source(x, config.columns, block_width(x.shape[3]), descriptors)]
+    blocks = (k, arguments["BLOCK_DIM"]), (v, arguments["BLOCK_VALUE"])
+    sources = [part for x, width in blocks for part in token_source(x, config.columns, width, descriptors)]
     # Weights above 1 need an exponent range that fp16 lacks.
     freeze = arguments["RAW"] and q.dtype != torch.float16 and n_queries > configs.PACKED_QUERIES
     grid = ceil_div(n_queries * pack, rows) * splits * (heads // pack) * batch

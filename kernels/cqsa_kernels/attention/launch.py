@@ -4,9 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cqsa_kernels.attention.configs import cached_heads
+from cqsa_kernels.attention.configs import block_widths, cached_heads
 from cqsa_kernels.attention.rule import ScoreRule
-from cqsa_kernels.dispatch import block_width
 
 
 class DeviceRule(NamedTuple):
@@ -22,7 +21,7 @@ class DeviceRule(NamedTuple):
 def shared_arguments(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule) -> dict[str, Any]:
     """The arguments that the forward and both backward kernels take."""
     batches, heads, n_queries, dim = q.shape
-    n_keys = k.shape[2]
+    n_keys, (block_dim, block_value) = k.shape[2], block_widths(q, v)
     dense = [mask for mask in (rule.allowed, rule.bias) if mask is not None]
     return {
         "rule": DeviceRule(float(rule.scale), rule.softcap, rule.seeds, rule.drop_threshold, rule.keep_scale),
@@ -38,8 +37,8 @@ def shared_arguments(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule) -> dict[s
         "GROUP": heads // k.shape[1],
         "DIM": dim,
         "VALUE_DIM": v.shape[3],
-        "BLOCK_DIM": block_width(dim),
-        "BLOCK_VALUE": block_width(v.shape[3]),
+        "BLOCK_DIM": block_dim,
+        "BLOCK_VALUE": block_value,
         "BANDS": 1 if rule.spans is None else rule.spans.shape[2],
         "RAW": not dense and rule.softcap is None and rule.scale > 0,
         "SKIP": any(mask.shape[2] > 1 for mask in dense),
