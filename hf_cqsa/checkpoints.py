@@ -30,7 +30,8 @@ def check_complete(model: PreTrainedModel, source: str | os.PathLike, missing: C
     if lost := sorted(name for name in missing if not new_head or name.startswith(f"{model.base_model_prefix}.")):
         raise OSError(
             f"{source} lacks {len(lost)} tensor(s) that its config calls for, such as {lost[:NAMES_SHOWN]}. "
-            "Fetch or save it again. To start them from random values, pass output_loading_info=True."
+            "If it is an adapter, load it with PeftModel.from_pretrained. If not, and no argument changes the config, "
+            "fetch or save it again. To start them from random values, pass output_loading_info=True."
         )
 
 

@@ -78,7 +78,7 @@ def attention(
     bare = attn_mask is memory_budget is window is seq_idx is softcap is sinks is out is device is None
     bare = bare and schedule is quorum_size is depth is scale is group is None and not (dropout_p or query_offset)
     if bare and _runs_as_given(q, k, v, enable_gqa):
-        result = native.attend_directly(q, k, v, is_causal, None, None)
+        result = native.attend_directly(q, k, v, bool(is_causal), None, None)
         if result is not None:
             return result
     describe = functools.partial(

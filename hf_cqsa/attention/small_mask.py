@@ -37,7 +37,9 @@ def attend(call: Call) -> Tensor | None:
     if bounded and size > ALWAYS_BUILT and _seen_share(rule, n_queries, k) < SEEN_SHARE:
         return None
     budget = None if call.limits.budget is None else call.limits.budget - size * (2 * q.element_size() + SPARE_BYTES)
-    return native.attend_directly(q, k, v, False, rule.scale, budget, lambda: _mask(rule, n_queries, k, bounded))
+    out = native.attend_directly(q, k, v, False, rule.scale, budget, lambda: _mask(rule, n_queries, k, bounded))
+    # SDPA reads hidden keys too, and the unused end of a cache may hold anything.
+    return out if out is not None and math.isfinite(out.detach().sum()) else None
 
 
 def _cuts_diagonally(rule: ScoreRule, n_queries: int, n_keys: int) -> bool:

@@ -27,6 +27,7 @@ from hf_cqsa.hybrid.layer import CQSAHybridLayer
 from hf_cqsa.hybrid.mixer import CausalConv, Mamba2Mixer, random_a_log, random_dt_bias
 from hf_cqsa.hybrid.mlp import Router
 from hf_cqsa.hybrid.norm import residual_norm
+from hf_cqsa.hybrid.replay.pauses import pause_for_captures
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.replay.session import forget, replayed
 from hf_cqsa.modules import has_activated_lora
@@ -131,6 +132,7 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         cache = past_key_values if cache is None else cache
         call = self._resolve(embeds, attention_mask, position_ids, cache, bool(use_cache), kwargs)
         kwargs["attention_mask"] = inputs.attention_mask(self.config, embeds, call)
+        pause_for_captures()
         observed = any(kwargs.get(flag, getattr(self.config, flag)) for flag in OUTPUT_FLAGS)
         if observed or (result := replayed(self, embeds, call, **kwargs)) is None:
             pieces = inputs.pieces(self.config, embeds, call)

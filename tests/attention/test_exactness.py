@@ -75,6 +75,15 @@ def test_narrow_keys_and_values_of_different_widths(dim, value_dim, descriptors,
     assert_matches(attention_on(device), naive_attention, inputs, torch.float16)
 
 
+@pytest.mark.parametrize("name", "kv")
+def test_the_twin_never_reads_the_unused_end_of_a_cache(name):
+    inputs = qkv("cpu", torch.float32, queries=4, keys=16) | {"is_causal": True, "query_offset": 6}
+    attention = partial(hf_cqsa.attention, enable_gqa=True, device="cpu")
+    expected = attention(**inputs)
+    inputs[name][:, :, 10:] = torch.nan
+    torch.testing.assert_close(attention(**inputs), expected)
+
+
 @pytest.mark.kernel
 @pytest.mark.parametrize("dim", [40, 128])
 def test_descriptor_loads(dim, device, monkeypatch):

@@ -217,7 +217,7 @@ def sampling_beside(model, ids, function, watch):
 
     options = {"do_sample": True, "max_new_tokens": 10**4, "disable_compile": True, "stopping_criteria": [on_token]}
     with ThreadPoolExecutor(1) as pool:
-        sampling = pool.submit(model.generate, ids, **options)
+        sampling = pool.submit(model.generate, ids, **options, output_hidden_states=True, return_dict_in_generate=True)
         try:
             assert started.wait(60)
             function()

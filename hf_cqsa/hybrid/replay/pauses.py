@@ -4,6 +4,8 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
+import torch
+
 # Another thread may be held up in its user's callback, even by this one.
 PATIENCE_SECONDS = 5.0
 
@@ -23,7 +25,7 @@ def generating() -> Iterator[None]:
 
 
 def pause_for_captures() -> None:
-    if _capturing.locked() and threading.get_ident() in _running:
+    if not torch.compiler.is_compiling() and _capturing.locked() and threading.get_ident() in _running:
         _halt()
         _resume()
 

@@ -18,7 +18,7 @@ from cqsa_kernels.dispatch import INTERPRETED, uses_triton
 from hf_cqsa.compat import records_past
 from hf_cqsa.hybrid.inputs import Call
 from hf_cqsa.hybrid.replay.fingerprint import Watch, fingerprint
-from hf_cqsa.hybrid.replay.pauses import generating, pause_for_captures
+from hf_cqsa.hybrid.replay.pauses import generating
 from hf_cqsa.hybrid.replay.step import RecordedStep
 from hf_cqsa.hybrid.state import state_stores
 from hf_cqsa.streaming.cache import is_plain_cache
@@ -50,10 +50,7 @@ def replaying(model: "CQSAHybridModel | None") -> Iterator[None]:
 
 def replayed(model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: Any) -> Tensor | None:
     """The call's last hidden states, or None if it has to run as usual."""
-    if torch.compiler.is_compiling():
-        return None
-    pause_for_captures()
-    session = _current.get()
+    session = None if torch.compiler.is_compiling() else _current.get()
     if session is None or session.model is not model or (step := session.step_for(embeds, call)) is None:
         return None
     # A prompt's segment may be a single token too.
