@@ -14,7 +14,7 @@ from random_models import CONFIGS
 # From docs/benchmarks.md. The chunk kernel's FLOP/s on a 16K tile; a backward pass has 2.5 times the arithmetic.
 FORWARD_RATE, BACKWARD_RATE = 570e12, 414e12
 # The 8B hybrid at 16K tokens: a checkpointed LoRA step, and one mixer's forward and backward pass.
-MEASURED_TOKENS, STEP_SECONDS, MIXER_SECONDS = 2**14, 2**14 / 9573, 3.2e-3
+MEASURED_TOKENS, STEP_SECONDS, MIXER_SECONDS = 2**14, 2**14 / 9614, 3.2e-3
 # Assumed, in bytes/s that each GPU sends: NVLink within a node of 8, and a 400 Gb/s card for each GPU beyond.
 LINKS = {1: float("inf"), 8: 300e9, 64: 40e9}
 LENGTHS = (2**17, 2**20)
