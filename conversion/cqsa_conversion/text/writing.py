@@ -18,8 +18,6 @@ from cqsa_conversion.text.sample import sample_words
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.planner import MIN_SEGMENT
 
-# A little below 1, texts keep to their subject and name things again, which the new layers must learn to follow.
-TEMPERATURE = 0.9
 LARGEST_BATCH = 2048
 # Sampling holds a few copies of each row's logits in fp32.
 SAMPLING_BYTES = 24
@@ -108,7 +106,6 @@ class Writer:
                     attention_mask=torch.ones_like(ids),
                     max_new_tokens=new_tokens,
                     do_sample=True,
-                    temperature=TEMPERATURE,
                     top_k=0,
                     stopping_criteria=[EachToken(lambda ids: progress.update(len(ids)))],
                 )
