@@ -7,13 +7,15 @@ PINS ?=
 ONLY ?= gpu or not gpu
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test upstream lint
+.PHONY: demo test suite upstream lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/installed
+suite: $(VENV)/installed
 	$(PYTEST) -m "$(ONLY)"
+
+test: suite
 	TRITON_INTERPRET=1 $(PYTEST) -m "kernel and not gpu and ($(ONLY))"
 
 # Transformers' own model tests come only with its source distribution, and fit only that release.
