@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from hf_cqsa.ranges import check_ranges
 from hf_cqsa.streaming.api import check_streamable
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.planner import Job, Mode, StreamPlan, plan_stream
@@ -33,7 +32,6 @@ def forecast(
     lora_rank: int = 16,
 ) -> Forecast:
     """For bf16 weights. Training is an AdamW step with LoRA on every linear layer; rank 0 trains all weights."""
-    check_ranges(config.to_dict())
     check_streamable(config)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
