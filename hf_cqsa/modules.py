@@ -21,6 +21,14 @@ def has_users_hooks(module: nn.Module, but_fsdps: bool = False) -> bool:
     return not all(but_fsdps and is_fsdp_hook(hook) for hook in (*module._forward_pre_hooks.values(), *after))
 
 
+def is_bare_linear(module: nn.Module) -> bool:
+    """Whether calling it does nothing but multiply by its weight."""
+    if type(module) is not nn.Linear or module.bias is not None or type(module.weight) is not nn.Parameter:
+        return False
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return not (any(own) or "forward" in vars(module) or nn.modules.module._has_any_global_hook())
+
+
 def is_fsdp_hook(hook: Callable) -> bool:
     return _origin(hook).startswith("torch.distributed.fsdp")
 

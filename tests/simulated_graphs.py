@@ -37,8 +37,8 @@ class Graph(TorchDispatchMode):
 
 
 class SimulatedRecording(Recording):
-    def __init__(self, device):
-        self.graphs, self.gaps, self.nbytes = [], [], 0
+    def __init__(self, device, pool=None):
+        self.graphs, self.gaps, self.nbytes, self.pool = [], [], 0, pool
 
     def capture(self, function):
         self._begin()

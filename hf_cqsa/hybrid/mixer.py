@@ -9,9 +9,12 @@ from cqsa_kernels.mixer import Parameters, Shape, mix, step
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.state import Slot, State
 from hf_cqsa.hybrid.tokens import Piece
+from hf_cqsa.modules import is_bare_linear
 
 # Mamba-2's ranges at initialisation.
 DT_RANGE, DECAY_RATE_RANGE = (1e-3, 1e-1), (1.0, 16.0)
+# dt leaves most projections a width at which cuBLAS is several times slower. From so many multiply-adds, padding pays.
+ALIGNED_COLUMNS, PADDED_PRODUCTS = 8, 2**31
 
 
 class CausalConv(nn.Module):
@@ -47,7 +50,7 @@ class Mamba2Mixer(nn.Module):
         self.shape = shape = Shape(
             config.mamba_n_heads, config.mamba_d_head, config.mamba_n_groups, config.mamba_d_state, config.rms_norm_eps
         )
-        self.in_proj = nn.Linear(config.hidden_size, shape.inner + shape.channels + shape.heads, bias=False)
+        self.in_proj = nn.Linear(config.hidden_size, shape.projected, bias=False)
         self.conv1d = CausalConv(shape.channels, config.mamba_d_conv)
         # Half precision is too coarse for a decay that compounds over a million tokens.
         self.dt_bias = nn.Parameter(torch.empty(shape.heads, dtype=torch.float32))
@@ -59,7 +62,7 @@ class Mamba2Mixer(nn.Module):
         vars(self.out_proj)["initial_scale"] = (2 * config.num_hidden_layers) ** -0.5
 
     def forward(self, hidden_states: Tensor, piece: Piece, state: State | None) -> Tensor:
-        projected, (conv_weight, conv_bias) = self.in_proj(hidden_states), self.conv1d()
+        projected, (conv_weight, conv_bias) = self._project(hidden_states), self.conv1d()
         parameters = Parameters(conv_weight, conv_bias, self.dt_bias, self.A_log, self.D, self.norm())
         if piece.past is not None:
             return self.out_proj(piece.past.mix(projected, parameters, self.shape, piece))
@@ -72,6 +75,14 @@ class Mamba2Mixer(nn.Module):
             state.write(Slot.CONV, piece.latest(history, self.shape.split(projected)[1], conv_weight.shape[-1] - 1))
             state.write(Slot.SCAN, final)
         return self.out_proj(out)
+
+    def _project(self, x: Tensor) -> Tensor:
+        padding = -self.shape.projected % ALIGNED_COLUMNS
+        if not padding or x.shape[1] == 1 or torch.compiler.is_compiling():
+            return self.in_proj(x)
+        if x.numel() * self.shape.projected < PADDED_PRODUCTS or not is_bare_linear(self.in_proj):
+            return self.in_proj(x)
+        return nn.functional.linear(x, nn.functional.pad(self.in_proj.weight, (0, 0, 0, padding)))
 
 
 def inverse_softplus(dt: Tensor) -> Tensor:

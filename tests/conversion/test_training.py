@@ -20,7 +20,8 @@ from cqsa_conversion import ConversionError, output
 from cqsa_conversion.convert import convert
 from cqsa_conversion.devices import working_dtype
 from cqsa_conversion.text import curriculum
-from cqsa_conversion.training import loop, losses, rates
+from cqsa_conversion.training import gradients, loop, losses, rates
+from simulated_graphs import SimulatedRecording
 from teachers import command, save_teacher
 from tiny import assert_same, token_ids
 
@@ -48,7 +49,7 @@ def assert_identical(first, second):
 
 
 def fail_at_step(monkeypatch, count, failure):
-    """Gives the steps that have been started."""
+    """Gives the steps whose batches have been made, which happens a step ahead."""
     started, batch = [], curriculum.Curriculum.batch
 
     def failing(self, step, stage):
@@ -87,15 +88,15 @@ def test_training_brings_the_student_nearer(window, source, tmp_path, device):
 
 
 def test_each_stage_lowers_its_own_loss(source, tmp_path, monkeypatch):
-    seen, backward = defaultdict(list), loop._backward
+    seen, forward = defaultdict(list), losses.Objective.forward
 
-    def noting(objective, *arguments):
-        seen[objective.label].append(backward(objective, *arguments))
-        return seen[objective.label][-1]
+    def noting(objective, rows):
+        seen[objective.label].append((loss := forward(objective, rows)).item())
+        return loss
 
-    monkeypatch.setattr(loop, "_backward", noting)
+    monkeypatch.setattr(losses.Objective, "forward", noting)
     assert convert(source, tmp_path / "out", window=0, tokens=30_000, device="cpu").tokens == 117 * 256
-    assert len(seen) == 2 and all(sum(losses[-5:]) < 0.9 * sum(losses[:5]) for losses in seen.values())
+    assert len(seen) == 2 and all(sum(each[-5:]) < 0.9 * sum(each[:5]) for each in seen.values())
 
 
 def test_training_never_runs_in_fp16():
@@ -135,9 +136,24 @@ def test_progress_shows_stage_loss_and_time_left(source, tmp_path):
 
 def test_parts_and_checkpointing_change_only_the_rounding(source, tmp_path, monkeypatch):
     convert(source, tmp_path / "whole", **SHORT, device="cpu")
-    monkeypatch.setattr(loop, "working_bytes", lambda *_: 0)
+    monkeypatch.setattr(gradients, "working_bytes", lambda *_: 0)
     convert(source, tmp_path / "parts", **SHORT, device="cpu")
     assert_same(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
+
+
+def test_replayed_steps_give_the_same_model(source, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(curriculum, "ROW_TOKENS", 16)
+    options = SHORT | {"device": device}
+    if device.type == "cpu":
+        monkeypatch.setattr(gradients, "Recording", SimulatedRecording)
+        options["window"] = 0  # its twin reads spans on the host
+    shapes, replay = set(), gradients.Replayed.__call__
+    monkeypatch.setattr(gradients.Replayed, "__call__", lambda *call: shapes.add(call[1].ids.shape) or replay(*call))
+    for replays in (False, True):
+        monkeypatch.setattr(gradients, "can_replay_on", lambda *_, replays=replays: replays)
+        convert(source, tmp_path / str(replays), **options)
+        assert len(shapes) == 2 * replays
+    assert_same(weights(tmp_path / "True"), weights(tmp_path / "False"))
 
 
 @pytest.mark.usefixtures("frequent_checkpoints")
@@ -190,7 +206,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(source, tmp_path, m
     with pytest.raises(ConversionError, match=r"Distilling stopped at step 6.*not finite"):
         convert(source, tmp_path / "out", **SHORT, device="cpu")
     convert(source, tmp_path / "out", **SHORT, device="cpu")
-    assert started[8:] == [6, 7, 8, 9]
+    assert started[9:] == [6, 7, 8, 9]
     assert_identical(tmp_path / "out", tmp_path / "unbroken")
 
 

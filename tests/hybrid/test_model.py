@@ -1,6 +1,7 @@
 import pytest
 import torch
 from huggingface_hub.errors import StrictDataclassError
+from peft import LoraConfig
 from torch.nn.functional import conv1d, rms_norm, silu, softplus
 from transformers import DynamicCache
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
@@ -13,8 +14,11 @@ from tiny import assert_same, hybrid, hybrid_config, token_ids
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("groups", [1, 2, 3])
-def test_the_mixer_is_mamba_2(groups, device):
+@pytest.mark.parametrize(("groups", "padded"), [(1, False), (2, True), (3, False)])
+@pytest.mark.usefixtures("poisoned")
+def test_the_mixer_is_mamba_2(groups, padded, device, monkeypatch):
+    if padded:
+        monkeypatch.setattr("hf_cqsa.hybrid.mixer.PADDED_PRODUCTS", 0)
     mixer = hybrid(device, "m", mamba_n_groups=groups).model.layers[0].mamba
     hidden = torch.randn(2, 70, 48, device=device)
     gate, xBC, dt = mixer.in_proj(hidden).split([48, 48 + 24 * groups, 6], -1)
@@ -29,6 +33,21 @@ def test_the_mixer_is_mamba_2(groups, device):
     assert_same(actual, expected)
     weights = torch.randn_like(actual) / 100
     assert_same(*(torch.autograd.grad(out, list(mixer.parameters()), weights) for out in (actual, expected)))
+
+
+@pytest.mark.parametrize("attached", ["hook", "forward", "adapter"])
+def test_padding_the_projection_skips_nothing_attached_to_it(attached, monkeypatch):
+    model, ids = hybrid(layers="m"), token_ids("cpu", 2, 9)
+    projection, bare = model.model.layers[0].mamba.in_proj, model(ids).logits
+    if attached == "hook":
+        projection.register_forward_hook(lambda _, __, out: 2 * out)
+    elif attached == "forward":
+        projection.forward = lambda x: 2 * x @ projection.weight.T
+    else:
+        model.add_adapter(LoraConfig(target_modules=["in_proj"], init_lora_weights=False))
+    expected = model(ids).logits
+    monkeypatch.setattr("hf_cqsa.hybrid.mixer.PADDED_PRODUCTS", 0)
+    assert torch.equal(model(ids).logits, expected) and not torch.allclose(expected, bare)
 
 
 @pytest.mark.kernel

@@ -20,7 +20,7 @@ LONG_EVERY, LONG_ENDING = 4, 0.1
 # Every long row has drills, and this share of the short ones.
 DRILLED_SHARE, RECALL_SHARE = 0.25, 0.1
 # The teacher's whole prediction is the target, so the same text can be used this often.
-PASSES = 3
+PASSES = 4
 
 
 class Sizes(NamedTuple):

@@ -1,33 +1,28 @@
 """One training stage on accelerate, which can stop anywhere and resume."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from operator import itemgetter
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.utils import InitProcessGroupKwargs, broadcast_object_list
-from torch import Tensor, nn
+from torch import Tensor
 
 from cqsa_conversion import ConversionError
-from cqsa_conversion.devices import working_bytes
 from cqsa_conversion.progress import bar
 from cqsa_conversion.text.curriculum import Curriculum
-from cqsa_conversion.text.rows import Rows
+from cqsa_conversion.training.gradients import backward_for, fitting_tokens
 from cqsa_conversion.training.losses import Objective
 from cqsa_conversion.training.rates import Rates, parameter_groups, share_of_peak
 from cqsa_conversion.workspace import Workspace
-from hf_cqsa.compat import enable_checkpointing
-from hf_cqsa.streaming.footprint import Footprint
 
 # A checkpoint is written this often, unless writing would then take more than this share of the time.
 CHECKPOINT_SECONDS, CHECKPOINT_SHARE = 60.0, 0.05
-# An fp32 weight, its gradient and two moments, and autocast's copy.
-TRAINED_BYTES = 18
 # A weight and its moments.
 CHECKPOINT_BYTES = 12
 # The other processes wait while the first chooses the layers.
@@ -53,8 +48,7 @@ def train(
     from torch.distributed.checkpoint import state_dict  # not in every build of PyTorch
 
     whole = state_dict.StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True, strict=False)
-    accelerator, label, device = work.accelerator, objective.label, objective.teacher.device
-    part_tokens = _part_tokens(objective, curriculum.sizes.long_row)
+    accelerator, label, fitting = work.accelerator, objective.label, fitting_tokens(objective)
     groups = parameter_groups(objective, rates, objective.model.config)
     peaks = [group["lr"] for group in groups]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-12, weight_decay=0.0, fused=True)
@@ -69,9 +63,12 @@ def train(
         del state
     due = time.monotonic() + CHECKPOINT_SECONDS
     with _repeatable(), bar(label, "step", total=len(steps), initial=first - steps.start) as progress:
+        backward = backward_for(model, objective, fitting, curriculum, accelerator)
+        batch = functools.lru_cache(1)(lambda step: curriculum.batch(step, steps))
         for step in range(first, steps.stop):
-            loss = _backward(model, curriculum.batch(step, steps), part_tokens, device, accelerator)
-            norm = float(accelerator.clip_grad_norm_(model.parameters(), 1.0))
+            pending = backward(batch(step)), accelerator.clip_grad_norm_(model.parameters(), 1.0)
+            batch(min(step + 1, steps.stop - 1))  # made while the device works
+            loss, norm = map(float, pending)
             if not math.isfinite(loss + norm):
                 raise ConversionError(
                     f"{label} stopped at step {step - steps.start + 1}, where the loss or its gradient is not finite. "
@@ -93,36 +90,6 @@ def train(
     trained: Any = state_dict.get_model_state_dict(model, options=whole)
     accelerator.free_memory()
     return trained
-
-
-def _part_tokens(objective: Objective, longest: int) -> int:
-    """How many tokens go through at once. Where one row's graph would not fit, this turns checkpointing on."""
-    student, teacher = objective.model, objective.teacher
-    trained = sum(weight.numel() for weight in student.parameters() if weight.requires_grad)
-    room = working_bytes(teacher.device, teacher.get_memory_footprint() + TRAINED_BYTES * trained)
-    footprint = Footprint.of(student.config, teacher.dtype.itemsize, teacher.dtype.itemsize)
-    tokens = room // (footprint.layers * (footprint.saved + footprint.hidden))
-    if tokens < longest:
-        enable_checkpointing(student.train())
-    return max(tokens, longest)
-
-
-def _backward(model: nn.Module, rows: Rows, part_tokens: int, device: torch.device, accelerator: Accelerator) -> float:
-    """Leaves the whole batch's gradient, and gives its loss. Every process runs equally many parts."""
-    (count, length), processes = rows.ids.shape, accelerator.num_processes
-    share = math.ceil(count / processes)
-    # A process whose share reaches past the batch repeats rows, without weight.
-    mine = torch.arange(share) + share * accelerator.process_index
-    parts, total = mine.tensor_split(math.ceil(share / (part_tokens // length))), torch.zeros((), device=device)
-    for part in parts:
-        own = rows.map(itemgetter(part % count))
-        own = own._replace(weights=own.weights * (part < count)[:, None])
-        syncs = part is parts[-1] or accelerator.is_fsdp2
-        with contextlib.nullcontext() if syncs else accelerator.no_sync(model):
-            loss = model(own.to(device))
-            (loss * processes).backward()  # gradients are averaged over the processes
-        total += loss.detach()
-    return float(accelerator.reduce(total, "sum"))
 
 
 @contextlib.contextmanager

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import gc
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+Result = TypeVar("Result")
 
 
 @functools.cache
@@ -20,12 +22,12 @@ def _streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream
 class Recording:
     """Capturing runs nothing. A replay reads and writes the very tensors that the capture saw."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.nbytes, self.pool = device, 0, torch.cuda.graph_pool_handle()
+    def __init__(self, device: torch.device, pool: Any = None) -> None:
+        self.device, self.nbytes, self.pool = device, 0, pool or torch.cuda.graph_pool_handle()
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.gaps: list[tuple[Callable[..., tuple], tuple[Tensor, ...]]] = []
 
-    def capture(self, function: Callable[[], Tensor]) -> Tensor:
+    def capture(self, function: Callable[[], Result]) -> Result:
         """One at a time, under `others_paused`."""
         with torch.cuda.stream(_streams(self.device)[0]), _uncached_casts(), _no_collection():
             # Nothing can be freed during a capture, and the pools of dropped graphs are freed only by this.

@@ -22,7 +22,7 @@ def mix(
     """The input of `out_proj` [batch, length, inner], and the scan's final state.
 
     Args:
-        projected: The output of `in_proj`: [batch, length, gate + x + B + C + dt].
+        projected: The output of `in_proj`: [batch, length, gate + x + B + C + dt]. Further columns are ignored.
         history: The convolution's inputs before these, [batch, width - 1, channels].
         initial: The scan's state before these tokens, [batch, heads, head_dim, state] in fp32.
         documents: [batch, length], never decreasing. A token sees nothing of an earlier document.

@@ -100,6 +100,8 @@ def _backward(
         dprojected, dhistory, *_ = _backward_results(projected, tensors, sizes, eps)
         dgate, dunmixed, ddt_place = shape.split(dprojected)
         ddt_place.copy_(ddt)
+        if projected.shape[-1] > shape.projected:
+            dprojected[..., shape.projected :] = 0
         norm.gate_backward(y, gate, p.norm_weight, shape, dout, dgate)
         dconv = conv.backward(unmixed, p.conv_weight, p.conv_bias, history, documents, dconvolved, dunmixed, dhistory)
     return dprojected, dhistory, dinitial, dconv, head_sums, dnorm

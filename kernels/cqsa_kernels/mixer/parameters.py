@@ -30,9 +30,14 @@ class Shape(NamedTuple):
         """Of the convolution: x, B and C."""
         return self.inner + 2 * self.groups * self.state
 
+    @property
+    def projected(self) -> int:
+        return self.inner + self.channels + self.heads
+
     def split(self, projected: Tensor) -> tuple[Tensor, ...]:
-        """The gate, the convolution's input and dt."""
-        return projected.split_with_sizes([self.inner, self.channels, self.heads], -1)
+        """The gate, the convolution's input and dt, without any padding after them."""
+        sizes = [self.inner, self.channels, self.heads, projected.shape[-1] - self.projected]
+        return projected.split_with_sizes(sizes, -1)[:3]
 
     def scan_inputs(self, convolved: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """x, B and C, with their heads and groups on an axis of their own."""
