@@ -14,6 +14,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DynamicCache
 
+import hf_cqsa
 from hf_cqsa.attention import compiled
 from hf_cqsa.compat import CACHE
 from hf_cqsa.hybrid import window as local_window
@@ -195,6 +196,15 @@ def test_a_callback_may_switch_an_adapter_off(device, counts):
         logits.append(tuned.generate(ids, logits_processor=[switch], disable_compile=off, **GREEDY).logits)
     assert_same(*logits)
     assert counts["replayed"] == 3
+
+
+def test_a_prompts_last_single_token_is_no_step(device, counts):
+    model = hybrid(device)
+    hf_cqsa.enable_streaming(model, segment_tokens=16)
+    model.generate(token_ids(device, 1, 17), max_new_tokens=1)
+    assert model.model not in session._kept
+    model.generate(token_ids(device, 1, 17), max_new_tokens=4)
+    assert len(session._kept[model.model]) == counts["recorded"] == 1
 
 
 def test_dynamic_rope_records_once(device, counts):

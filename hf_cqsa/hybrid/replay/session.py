@@ -51,10 +51,10 @@ def replaying(model: "CQSAHybridModel | None") -> Iterator[None]:
 def replayed(model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: Any) -> Tensor | None:
     """The call's last hidden states, or None if it has to run as usual."""
     session = None if torch.compiler.is_compiling() else _current.get()
-    if session is None or session.model is not model or (step := session.step_for(embeds, call)) is None:
+    if session is None or session.model is not model:
         return None
-    # A prompt's segment may be a single token too.
-    return None if "unread" in attention else step.run(model, embeds, call, **attention)
+    step = session.step_for(embeds, call, in_prompt="unread" in attention)
+    return None if step is None else step.run(model, embeds, call, **attention)
 
 
 def forget(model: "CQSAHybridModel") -> None:
@@ -78,11 +78,12 @@ class Session:
         self.step: RecordedStep | None = None
         self.watch: Watch | None = None
 
-    def step_for(self, embeds: Tensor, call: Call) -> RecordedStep | None:
+    def step_for(self, embeds: Tensor, call: Call, in_prompt: bool) -> RecordedStep | None:
+        """A prompt's segment may be a single token too, and `generate` changes settings once it decodes."""
         if self.cache is None:
             self.cache = call.cache
             return None
-        if call.cache is not self.cache or not _is_plain_step(embeds, call):
+        if in_prompt or call.cache is not self.cache or not _is_plain_step(embeds, call):
             return None
         shapes = embeds.shape, embeds.dtype, call.position_ids.shape, call.position_ids.dtype
         if self.shapes is None:
