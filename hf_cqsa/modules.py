@@ -23,7 +23,7 @@ def has_users_hooks(module: nn.Module, but_fsdps: bool = False) -> bool:
 
 def is_bare_linear(module: nn.Module) -> bool:
     """Whether calling it does nothing but multiply by its weight."""
-    if type(module) is not nn.Linear or module.bias is not None or type(module.weight) is not nn.Parameter:
+    if type(module) is not nn.Linear or module.bias is not None or type(module.weight) not in (nn.Parameter, Tensor):
         return False
     own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
     return not (any(own) or "forward" in vars(module) or nn.modules.module._has_any_global_hook())

@@ -24,6 +24,8 @@ from cqsa_conversion.weights import hybrid_config
 from cqsa_conversion.workspace import Workspace
 
 ALIGNMENT_SHARE = 0.2
+# Below 1, text keeps to its subject, as real text does. Well below, it is too narrow for pure Mamba-2 layers.
+TEMPERATURE = 0.9
 # After alignment, layers are compared on one step's tokens, in rows this long, with this share of the score for recall.
 CHOICE_ROW_TOKENS, CHOICE_RECALL_SHARE = 4096, 0.5
 
@@ -86,7 +88,8 @@ class Stages:
         if missing > 0:
             if len(data):
                 say(f"The data has {len(data):,} tokens, so the teacher writes {missing * length:,} more.")
-            text += self.work.results(Writer(teacher.model, teacher.tokenizer, length).jobs(missing, self.recipe.seed))
+            writer = Writer(teacher.model, teacher.tokenizer, length, TEMPERATURE)
+            text += self.work.results(writer.jobs(missing, self.recipe.seed))
         return Curriculum(torch.cat(text), self.sizes, teacher.tokenizer, self.recipe.seed)
 
     @torch.no_grad()

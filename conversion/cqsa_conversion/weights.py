@@ -39,16 +39,13 @@ def hybrid_config(teacher: PreTrainedConfig, attention_layers: Iterable[int], wi
     if fields["rope_parameters"]["rope_type"] == "default":
         fields["rope_parameters"].pop("partial_rotary_factor", None)  # the teacher ignores it
     head_dim = fields["head_dim"] = fields.get("head_dim") or teacher.hidden_size // teacher.num_attention_heads
-    kept, groups = (
-        set(attention_layers),
-        _affordable_heads(teacher, head_dim) if window else teacher.num_key_value_heads,
-    )
+    kept, heads = set(attention_layers), _affordable_heads(teacher, head_dim) if window else teacher.num_attention_heads
     hybrid: dict[str, Any] = {
         "layer_types": [ATTENTION if layer in kept else RECURRENT for layer in range(teacher.num_hidden_layers)],
-        "mamba_n_heads": groups if window else teacher.num_attention_heads,
+        "mamba_n_heads": heads,
         "mamba_d_head": head_dim,
         "mamba_d_state": head_dim,
-        "mamba_n_groups": groups,
+        "mamba_n_groups": heads,
         "local_window": window,
         "local_sinks": SINKS if window else 0,
     }
@@ -69,27 +66,22 @@ def _heads(config: CQSAHybridConfig) -> int:
     return config.mamba_n_heads
 
 
-def _by_group(weight: Tensor, config: CQSAHybridConfig) -> Tensor:
-    """[groups, heads of each, head_dim, hidden], for the KV heads that the mixer stands for."""
-    return weight.float().unflatten(0, (config.num_key_value_heads, -1, config.head_dim))[: config.mamba_n_groups]
+def _by_head(weight: Tensor, config: CQSAHybridConfig) -> Tensor:
+    """The rows that each of the mixer's heads stands for: a query head's, or beside a window a KV head's mean."""
+    rows = weight.float().unflatten(0, (config.num_key_value_heads, -1, config.head_dim))
+    if config.local_window:
+        return rows[: _heads(config)].mean(1).flatten(0, 1)
+    return rows.expand(-1, _heads(config) // config.num_key_value_heads, -1, -1).flatten(0, 2)
 
 
 def _in_proj(read: Callable[[str], Tensor], config: CQSAHybridConfig) -> Tensor:
-    """x is V, B is K and C is the group's mean Q. Calibration sets the gate."""
-    q, k, v = (_by_group(read(f"{name}_proj.weight"), config) for name in "qkv")
-    x = v.expand(-1, _heads(config) // config.mamba_n_groups, -1, -1).flatten(0, 2)
-    dt = x.new_zeros(_heads(config), config.hidden_size)
-    return torch.cat([torch.zeros_like(x), x, k.flatten(0, 2), q.mean(1).flatten(0, 1), dt])
-
-
-def _out_proj(read: Callable[[str], Tensor], config: CQSAHybridConfig) -> Tensor:
-    heads = _by_group(read("o_proj.weight").T, config).flatten(0, 1)
-    return heads.unflatten(0, (_heads(config), -1)).mean(1).flatten(0, 1).T.contiguous()
+    """x is V, B is K and C is Q. Calibration sets the gate."""
+    x, B, C = (_by_head(read(f"{name}_proj.weight"), config) for name in "vkq")
+    return torch.cat([torch.zeros_like(x), x, B, C, x.new_zeros(_heads(config), config.hidden_size)])
 
 
 def _per_channel(config: CQSAHybridConfig, x: float, b_and_c: float) -> Tensor:
-    widths = torch.tensor([_heads(config), 2 * config.mamba_n_groups]) * config.head_dim
-    return torch.tensor([x, b_and_c]).repeat_interleave(widths)
+    return torch.tensor([x, b_and_c, b_and_c]).repeat_interleave(_heads(config) * config.head_dim)
 
 
 def _conv_weight(_: object, config: CQSAHybridConfig) -> Tensor:
@@ -107,7 +99,7 @@ MIXER: dict[str, Rule] = {
     "D": lambda _, config: torch.zeros(_heads(config)),
     # Silent until calibration finds the scale at which it helps.
     "norm.weight": lambda _, config: torch.zeros(_heads(config) * config.head_dim),
-    "out_proj.weight": _out_proj,
+    "out_proj.weight": lambda read, config: _by_head(read("o_proj.weight").T, config).T.contiguous(),
 }
 COPIED = re.compile(
     r"lm_head\.weight|model\.(embed_tokens|norm)\.weight"

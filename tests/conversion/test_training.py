@@ -3,11 +3,14 @@ import json
 import os
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 from collections import defaultdict
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import filelock
 import pytest
@@ -21,6 +24,7 @@ from cqsa_conversion.convert import convert
 from cqsa_conversion.devices import working_dtype
 from cqsa_conversion.text import curriculum
 from cqsa_conversion.training import gradients, loop, losses, rates
+from hf_cqsa.streaming import room, routes
 from simulated_graphs import SimulatedRecording
 from teachers import command, save_teacher
 from tiny import assert_same, token_ids
@@ -99,6 +103,18 @@ def test_each_stage_lowers_its_own_loss(source, tmp_path, monkeypatch):
     assert len(seen) == 2 and all(sum(each[-5:]) < 0.9 * sum(each[:5]) for each in seen.values())
 
 
+def test_training_does_not_depend_on_the_free_memory(source, tmp_path, monkeypatch):
+    forward = losses.Objective.forward
+
+    def with_a_full_device(*call):
+        with mock.patch.multiple(routes, SURELY_FITS=0), mock.patch.object(room, "device_room", pytest.fail):
+            return forward(*call)
+
+    monkeypatch.setattr("hf_cqsa.streaming.calls.MIN_SEGMENT", 8)
+    monkeypatch.setattr(losses.Objective, "forward", with_a_full_device)
+    assert convert(source, tmp_path / "out", **SHORT, device="cpu").tokens == SHORT["tokens"]
+
+
 def test_training_never_runs_in_fp16():
     large = SimpleNamespace(dtype=torch.float16, num_parameters=lambda: 7e9)
     assert [working_dtype(large, torch.device("cpu"), trains) for trains in (False, True)] == [
@@ -170,6 +186,15 @@ def test_a_run_stopped_at_every_write_ends_the_same(source, tmp_path, device, mo
     convert(source, tmp_path / "broken", **SHORT, device=device)
     assert_identical(tmp_path / "broken", tmp_path / "unbroken")
     assert started.count(2) <= 2 and sorted(path.name for path in tmp_path.iterdir()) == ["broken", "llama", "unbroken"]
+
+
+def test_a_format_1_conversion_goes_on_where_it_stopped(tmp_path, monkeypatch):
+    """The folder was written once and is never regenerated: every later release must finish it."""
+    folder = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored")
+    started = fail_at_step(monkeypatch, 0, None)
+    convert(folder / "llama", folder / "out", **SHORT, device="cpu")
+    assert started == [7, 8, 9]
+    assert_same(weights(folder / "out"), load_file(folder / "finished.safetensors"))
 
 
 KILLED = """

@@ -22,12 +22,12 @@ FSDP = {"FSDP_VERSION": "2", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
 
 
 def stopped_and_resumed(source, out, sharded, device):
-    """Gives the steps that ran after the stop."""
+    """Gives the steps that ran after the stop. A batch is made a step ahead."""
     started, batch = [], Curriculum.batch
 
     def stopping(self, step, stage):
         started.append(step)
-        if len(started) == 7:
+        if len(started) == 8:
             raise ConversionError("stop")
         return batch(self, step, stage)
 
@@ -45,7 +45,7 @@ def stopped_and_resumed(source, out, sharded, device):
         dist.barrier()
         report = convert(source, out, **OPTIONS)
     assert (report.evaluation is None) == (dist.get_rank() > 0)
-    return started[7:]
+    return started[8:]
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ STEP_TOKENS, FEWEST_STEP_TOKENS, FEWEST_STEPS = 2**15, 256, 128
 # Trained on short rows alone, a mixer's slow heads go wrong on long ones.
 LONG_EVERY, LONG_ENDING = 4, 0.1
 # Every long row has drills, and this share of the short ones.
-DRILLED_SHARE, RECALL_SHARE = 0.25, 0.1
+DRILLED_SHARE = 0.25
 # The teacher's whole prediction is the target, so the same text can be used this often.
 PASSES = 4
 
@@ -47,9 +47,9 @@ class Curriculum:
         """`stage` holds the steps of the stage that `step` belongs to."""
         is_long = step % LONG_EVERY == LONG_EVERY - 1 or stage.stop - step <= max(LONG_ENDING * len(stage), 1)
         length = self.sizes.long_row if is_long else self.sizes.short_row
-        return self.rows(step, self.sizes.step // length, length, 1 if is_long else DRILLED_SHARE, RECALL_SHARE)
+        return self.rows(step, self.sizes.step // length, length, 1 if is_long else DRILLED_SHARE)
 
-    def rows(self, step: int, count: int, length: int, drilled_share: float, recall_share: float) -> Rows:
+    def rows(self, step: int, count: int, length: int, drilled_share: float = 0, recall_share: float = 0) -> Rows:
         rng, short = random.Random(f"{self.seed} {step}"), self.sizes.short_row
         passes, place = divmod(step * (self.sizes.step // short), len(self.text))
         order = torch.randperm(len(self.text), generator=torch.Generator().manual_seed(hash((self.seed, passes))))

@@ -36,8 +36,11 @@ PLACEHOLDER = "PLACEHOLDER"
 class Writer:
     """Each row runs on past the end of a document, so that no place in a batch idles."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, row_tokens: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, row_tokens: int, temperature: float = 1.0
+    ) -> None:
         self.model, self.tokenizer, self.row_tokens = model, tokenizer, row_tokens
+        self.temperature = temperature
         footprint = Footprint.of(model.config, model.dtype.itemsize, model.dtype.itemsize)
         row = row_tokens * footprint.attention_layers * footprint.kv + footprint.states
         row += max(SAMPLING_BYTES * footprint.vocab, min(row_tokens, MIN_SEGMENT) * footprint.running)
@@ -75,7 +78,7 @@ class Writer:
         head, special = encode(self.tokenizer, frame[0]), set(self.tokenizer.all_special_ids)
         tails = [encode(self.tokenizer, f"\n\n{request}{frame[1]}") for request in REQUESTS]
         prompts = []
-        for row in Writer(self.model, self.tokenizer, length).prose(rows, seed).tolist():
+        for row in Writer(self.model, self.tokenizer, length, self.temperature).prose(rows, seed).tolist():
             passage, tail = [token for token in row if token not in special] or row, rng.choice(tails)
             prompts.append([*head, *passage * math.ceil(length / len(passage))][: length - len(tail)] + tail)
         return self._continued(prompts, rng)
@@ -106,6 +109,7 @@ class Writer:
                     attention_mask=torch.ones_like(ids),
                     max_new_tokens=new_tokens,
                     do_sample=True,
+                    temperature=self.temperature,
                     top_k=0,
                     stopping_criteria=[EachToken(lambda ids: progress.update(len(ids)))],
                 )

@@ -43,7 +43,7 @@ def backward_for(
         enable_checkpointing(objective.model.train())
     if _can_replay(objective, fitting, sizes, accelerator):
         lengths = dict.fromkeys((sizes.long_row, sizes.short_row))
-        return Replayed(model, [curriculum.rows(0, sizes.step // n, n, 0, 0).to(teacher.device) for n in lengths])
+        return Replayed(model, [curriculum.rows(0, sizes.step // n, n).to(teacher.device) for n in lengths])
     return partial(_in_parts, model, max(fitting, sizes.long_row), teacher.device, accelerator)
 
 

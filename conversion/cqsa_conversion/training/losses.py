@@ -79,10 +79,16 @@ class Distillation(Objective):
     label = "Distilling"
 
     def loss(self, rows: Rows) -> Tensor:
-        actual, target = (
-            model(rows.ids, use_cache=False).last_hidden_state.flatten(0, 1)
-            for model in (self.model, self.teacher.model)
-        )
+        embeds, rotation, pieces = layer_inputs(self.teacher.model, self.model.config, rows)
+
+        # A call of the model itself might be streamed, depending on what memory is free at that moment.
+        def last_states(model: CQSAHybridModel) -> Tensor:
+            hidden_states = embeds
+            for layer in model.layers:
+                hidden_states = layer(hidden_states, rotation=rotation, pieces=pieces)
+            return model.norm(hidden_states).flatten(0, 1)
+
+        target, actual = last_states(self.teacher.model), last_states(self.model)
         assert rows.certain is not None
         by_token = (rows.weights, rows.ids.roll(-1, 1), CERTAINTY * rows.certain)
         return HeadDivergence.apply(actual, target, self.teacher.lm_head.weight, *(x.flatten() for x in by_token))

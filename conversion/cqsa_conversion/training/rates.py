@@ -21,10 +21,10 @@ UNITLESS = ("conv1d.weight", "conv1d.bias", "dt_bias", "A_log", ".D")
 
 
 class Rates(NamedTuple):
-    """0 freezes. Embeddings and the head are always frozen."""
+    """0 freezes. Full attention is frozen with the rest; embeddings and the head always are."""
 
     mixer: float
-    window: float
+    attention: float
     rest: float
 
     def of(self, name: str, config: CQSAHybridConfig) -> float:
@@ -32,11 +32,13 @@ class Rates(NamedTuple):
             return 0.0
         _, _, layer, part, *_ = name.split(".")
         replaced = config.layer_types is not None and config.layer_types[int(layer)] == RECURRENT
-        return self.mixer if part == "mamba" else self.window if part == "self_attn" and replaced else self.rest
+        if part == "self_attn" and (replaced or self.rest):
+            return self.attention
+        return self.mixer if part == "mamba" else self.rest
 
 
-ALIGNMENT = Rates(mixer=2e-2, window=4e-3, rest=0.0)
-DISTILLATION = Rates(mixer=6e-3, window=1.5e-3, rest=5e-4)
+ALIGNMENT = Rates(mixer=2e-2, attention=4e-3, rest=0.0)
+DISTILLATION = Rates(mixer=8e-3, attention=2e-3, rest=5e-4)
 # Beyond this, the rest stays frozen and shared with the teacher: training takes 18 bytes a parameter.
 LARGEST_FULLY_TRAINED = 6e8
 
