@@ -1,6 +1,7 @@
 """Tiny checkpoints to convert."""
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from typer.testing import CliRunner
@@ -29,6 +30,15 @@ def save_teacher(folder, quiet_layers=(), dtype=torch.float32, family="llama", s
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     character_tokenizer().save_pretrained(folder)
     return folder
+
+
+def edit_weights(folder, edit):
+    """`edit` changes the dictionary in place."""
+    path = folder / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(path).items()}
+    edit(weights)
+    save_file(weights, path, {"format": "pt"})
+    return weights
 
 
 def command(*arguments):

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM
 
-from teachers import character_tokenizer, command, save_teacher
+from teachers import character_tokenizer, command, edit_weights, save_teacher
 from tiny import assert_same, hybrid, token_ids
 
 INDEX = "model.safetensors.index.json"
@@ -157,6 +157,14 @@ def test_only_a_missing_tensor_starts_anew_when_the_list_is_asked_for(name, inta
     weights, stored = model.state_dict(), AutoModelForCausalLM.from_pretrained(intact / "hybrid").state_dict()
     assert [key for key in stored if not torch.equal(weights[key], stored[key])] == [*report["missing_keys"]] == [name]
     assert 0 < weights[name].min() <= weights[name].max() < 3
+
+
+def test_an_adapters_folder_hides_no_damage_to_its_base(tmp_path):
+    hybrid().save_pretrained(base := tmp_path / "base")
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig()).save_pretrained(tmp_path / "adapter")
+    edit_weights(base, lambda weights: weights.pop("model.norm.weight"))
+    with pytest.raises(OSError, match=r"base lacks 1 tensor.*model\.norm\.weight"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
 
 
 def test_a_new_head_or_an_adapters_folder_is_no_damage(intact, tmp_path):

@@ -61,11 +61,20 @@ class CQSAHybridPreTrainedModel(InstalledCode, PreTrainedModel):
         source = pretrained_model_name_or_path
         if source is not None and not kwargs.get("variant"):
             check_files(os.path.join(source, kwargs.get("subfolder") or ""))
-        if source is None or kwargs.get("output_loading_info"):
-            return super().from_pretrained(source, *args, **kwargs)
         model, report = super().from_pretrained(source, *args, **kwargs | {"output_loading_info": True})
-        check_complete(model, source, report["missing_keys"])
+        missing_in_base = vars(model).pop("_missing_in_base")
+        if kwargs.get("output_loading_info"):
+            return model, report
+        if source is not None:
+            check_complete(model, model.name_or_path, missing_in_base)
+            check_complete(model, source, report["missing_keys"])
         return model
+
+    def _adjust_missing_and_unexpected_keys(self, loading_info: Any) -> None:
+        """From an adapter's folder, `from_pretrained` reports on the adapter alone."""
+        super()._adjust_missing_and_unexpected_keys(loading_info)
+        if not self._hf_peft_config_loaded:
+            self._missing_in_base = set(loading_info.missing_keys)
 
     def get_correct_attn_implementation(self, requested_attention: str | None, is_init_check: bool = False) -> str:
         return super().get_correct_attn_implementation(requested_attention or "cqsa", is_init_check)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from cqsa_conversion import ConversionError, card
@@ -17,7 +17,7 @@ from cqsa_conversion.teacher import Teacher
 from cqsa_conversion.text.sample import sample_text
 from cqsa_conversion.weights import hybrid_config, refuse_leftovers
 from hf_cqsa import CQSAHybridForCausalLM
-from teachers import command, save_teacher
+from teachers import command, edit_weights, save_teacher
 from tiny import LLAMA_3_ROPE, assert_same, token_ids
 
 VARIANTS = {
@@ -136,10 +136,6 @@ def edit_config(folder, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def edit_weights(folder, edit):
-    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
-
-
 DAMAGE = {
     "gemma": lambda folder: edit_config(folder, model_type="gemma"),
     "sliding_window": lambda folder: edit_config(folder, model_type="mistral", sliding_window=16),
@@ -160,13 +156,11 @@ DAMAGE = {
     "gives the id 97": lambda folder: PreTrainedTokenizerFast.from_pretrained(
         folder, eos_token="<new>"
     ).save_pretrained(folder),
-    "score.weight": lambda folder: edit_weights(folder, lambda weights: weights | {"score.weight": torch.ones(1)}),
-    "model.norm.weight": lambda folder: edit_weights(
-        folder, lambda w: {k: v for k, v in w.items() if k != "model.norm.weight"}
+    "score.weight": lambda folder: edit_weights(
+        folder, lambda weights: weights.update({"score.weight": torch.ones(1)})
     ),
-    "not finite": lambda folder: edit_weights(
-        folder, lambda w: w | {"model.norm.weight": torch.full((48,), torch.nan)}
-    ),
+    "model.norm.weight": lambda folder: edit_weights(folder, lambda w: w.pop("model.norm.weight")),
+    "not finite": lambda folder: edit_weights(folder, lambda w: w["model.norm.weight"].fill_(torch.nan)),
 }
 
 
@@ -181,7 +175,7 @@ def test_a_bad_source_is_refused_by_name(cause, source, tmp_path):
 @pytest.mark.parametrize("window", [0, 8])
 def test_pruned_heads_get_ordinary_scales(window, source, tmp_path):
     pruned = "model.layers.0.self_attn.o_proj.weight"
-    edit_weights(source, lambda weights: weights | {pruned: weights[pruned] * (torch.arange(64) >= 32)})
+    edit_weights(source, lambda weights: weights[pruned].mul_(torch.arange(64) >= 32))
     convert(source, tmp_path / "out", attention_layers=[3], window=window, device="cpu")
     assert load_file(tmp_path / "out" / "model.safetensors")["model.layers.0.mamba.norm.weight"].max() < 10
 

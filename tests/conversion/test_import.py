@@ -3,14 +3,14 @@ import math
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from cqsa_conversion import ConversionError
 from cqsa_conversion.stock import export, import_stock
 from cqsa_conversion.stock.releases import normalise_by_group
 from hf_cqsa import CQSAHybridForCausalLM
-from teachers import command
+from teachers import command, edit_weights
 from tiny import SIZES, assert_same, randomised, token_ids, word_tokenizer
 
 COMMON = {name: SIZES[name] for name in ("vocab_size", "hidden_size", "pad_token_id", "bos_token_id", "eos_token_id")}
@@ -41,14 +41,6 @@ def save_stock(folder, family, dtype=torch.float32, **fields):
     model.save_pretrained(folder)
     word_tokenizer().save_pretrained(folder)
     return model
-
-
-def edit_weights(folder, edit):
-    path = folder / "model.safetensors"
-    weights = {name: weight.clone() for name, weight in load_file(path).items()}
-    edit(weights)
-    save_file(weights, path, {"format": "pt"})
-    return weights
 
 
 @pytest.mark.parametrize(
