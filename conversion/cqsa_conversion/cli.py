@@ -212,13 +212,13 @@ def plan(
     from hf_cqsa.streaming.api import STOCK_FAMILIES
     from hf_cqsa.streaming.footprint import HYBRID
     from hf_cqsa.streaming.planner import PINNING_RATE
-    from hf_cqsa.streaming.room import host_room
+    from hf_cqsa.streaming.room import host_room, usable_on_host
 
     with _reported(ValueError):
         device, host = parse_size("--device-memory", device_memory), parse_size("--host-memory", host_memory)
         assert device is not None
         config = load_config(model, [HYBRID, *STOCK_FAMILIES])
-        host = host_room() if host is None else host
+        host = host_room() if host is None else usable_on_host(host)
         result = forecast(config, tokens, device, host, batch=batch, train=train, lora_rank=lora_rank)
     size = tokens if result.plan is None else min(result.plan.segment_tokens, tokens)
     typer.echo(f"Segments:      {-(-tokens // size):,} of up to {size:,} tokens")

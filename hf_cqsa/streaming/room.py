@@ -33,5 +33,9 @@ def host_room() -> int:
     # A container is killed at its own limit, which psutil does not see.
     if CONTAINER_LIMIT.exists() and (limit := CONTAINER_LIMIT.read_text().strip()).isdigit():
         free = min(free, int(limit) - ranks * psutil.Process().memory_info().rss)
-    # A slab's end is lost if the next tensor does not fit there.
-    return (free // ranks + reusable_bytes()) * (TENSORS_A_SLAB - 1) // TENSORS_A_SLAB
+    return usable_on_host(free // ranks + reusable_bytes())
+
+
+def usable_on_host(free: int) -> int:
+    """A slab's end is lost if the next tensor does not fit there."""
+    return free * (TENSORS_A_SLAB - 1) // TENSORS_A_SLAB
