@@ -67,12 +67,21 @@ class _UnlessAutocast(NamedTuple):
 @contextlib.contextmanager
 def adapters_left_to_autocast(layer: nn.Module, device: torch.device) -> Iterator[None]:
     """PEFT would widen each LoRA input to fp32, only for autocast to narrow it again: a tenth of a training step."""
-    modules = layer.modules() if torch.is_autocast_enabled(device.type) else ()
-    adapters = [each for each in modules if isinstance(each, LoraLayer) and each.cast_input_dtype_enabled]
+    adapters = _adapters(layer) if torch.is_autocast_enabled(device.type) else ()
+    casting, flag = [vars(each) for each in adapters if each.cast_input_dtype_enabled], _UnlessAutocast(device.type)
     try:
-        for adapter in adapters:
-            adapter.cast_input_dtype_enabled = _UnlessAutocast(device.type)
+        for attributes in casting:
+            attributes["cast_input_dtype_enabled"] = flag
         yield
     finally:
-        for adapter in adapters:
-            adapter.cast_input_dtype_enabled = True
+        for attributes in casting:
+            attributes["cast_input_dtype_enabled"] = True
+
+
+def _adapters(module: nn.Module) -> Iterator[LoraLayer]:
+    """`modules()` would name every part of each adapter, which a short step notices."""
+    for child in module._modules.values():
+        if isinstance(child, LoraLayer):
+            yield child
+        elif child is not None and child._modules:
+            yield from _adapters(child)

@@ -100,12 +100,14 @@ def _mask(
     batch, (n_queries, n_keys) = len(query), lengths
     if isinstance(given, LazyMask):
         mask = given.description
-        spans, allowed = (None if x is None else x.to(query.device) for x in (mask.spans, mask.allowed))
         if given.lengths != (n_queries, n_keys):
             raise NotImplementedError(
                 f"This model made a mask for {given.lengths} queries and keys, then attends with {n_queries, n_keys}. "
                 'Load it with attn_implementation="sdpa" or "eager".'
             )
+        if mask.spans is mask.allowed is None:
+            return mask, None
+        spans, allowed = (None if x is None else x.to(query.device) for x in (mask.spans, mask.allowed))
         if spans is not None and spans.shape[1] != batch:
             spans = spans.expand(-1, batch, -1, -1).contiguous()
         return Mask(mask.lower, mask.upper, spans, allowed, mask.blocks), None

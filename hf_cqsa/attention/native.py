@@ -35,8 +35,7 @@ def plain_causality(rule: ScoreRule, n_queries: int, n_keys: int) -> bool | None
 
 
 def is_plain(rule: ScoreRule) -> bool:
-    extras = (rule.spans, rule.allowed, rule.bias, rule.softcap, rule.seeds)
-    return rule.scale > 0 and all(extra is None for extra in extras)
+    return rule.scale > 0 and rule.spans is rule.allowed is rule.bias is rule.softcap is rule.seeds is None
 
 
 def attend_directly(
