@@ -1,4 +1,4 @@
-"""What users attach to a model's modules: adapters and hooks."""
+"""What users attach to a model's modules: adapters and hooks. And what stands in for a while."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -35,6 +35,23 @@ def is_fsdp_hook(hook: Callable) -> bool:
 
 def _origin(hook: Callable) -> str:
     return getattr(hook, "__module__", None) or ""
+
+
+def overridden(owner: object, **attributes: Any) -> contextlib.AbstractContextManager:
+    return swapped(vars(owner), attributes)
+
+
+@contextlib.contextmanager
+def swapped(store: dict, entries: dict) -> Iterator[None]:
+    """Keys keep their order."""
+    before = {key: store[key] for key in entries if key in store}
+    store.update(entries)
+    try:
+        yield
+    finally:
+        for key in entries.keys() - before.keys():
+            del store[key]
+        store.update(before)
 
 
 def is_sharded(weight: Tensor) -> bool:

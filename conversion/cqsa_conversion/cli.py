@@ -208,9 +208,9 @@ def plan(
     """Predict the memory and the time of a streamed call, in bf16 on an H100."""
     from cqsa_conversion.forecast import forecast
     from cqsa_conversion.loading import load_config
+    from hf_cqsa.kinds import HYBRID
     from hf_cqsa.sizes import parse_size
     from hf_cqsa.streaming.api import STOCK_FAMILIES
-    from hf_cqsa.streaming.footprint import HYBRID
     from hf_cqsa.streaming.planner import PINNING_RATE
     from hf_cqsa.streaming.room import host_room, usable_on_host
 

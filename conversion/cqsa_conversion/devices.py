@@ -57,8 +57,3 @@ def working_bytes(device: torch.device, held: int) -> int:
         return CPU_WORKING_BYTES
     total = torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
     return max(int(total) - held, 0) * 2 // 3
-
-
-def power_of_two_below(count: int) -> int:
-    """At most `count`, and at least 1."""
-    return 1 << max(count, 1).bit_length() - 1

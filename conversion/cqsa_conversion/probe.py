@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 from torch import Tensor, cat
 
 from cqsa_conversion import ConversionError
+from cqsa_conversion.layerwise import layer_inputs, logit_rows
 from cqsa_conversion.text.rows import Rows
-from cqsa_conversion.training.losses import layer_inputs, logit_rows
 from cqsa_kernels.divergence import divergence
 from hf_cqsa import CQSAHybridForCausalLM
 

@@ -13,8 +13,8 @@ from transformers import LlamaConfig, PreTrainedConfig
 from cqsa_conversion import ConversionError
 from cqsa_conversion.recipe import DEFAULT_RATIO
 from hf_cqsa import CQSAHybridConfig
-from hf_cqsa.hybrid.config import ATTENTION, RECURRENT
 from hf_cqsa.hybrid.mixer import inverse_softplus
+from hf_cqsa.kinds import ATTENTION, RECURRENT
 
 # What each family of teachers builds in where Llama has a setting.
 FAMILIES: dict[str, dict[str, Any]] = {

@@ -17,7 +17,7 @@ from hf_cqsa.attention.layout import is_token_major
 from hf_cqsa.attention.mask import Mask, as_broadcastable, document_bounds, make_spans, split_dense_mask
 from hf_cqsa.attention.planner import Limits, Plan
 from hf_cqsa.attention.quorums import DIFFERENCE_SETS
-from hf_cqsa.distributed.agreement import device_of
+from hf_cqsa.ranks.agreement import device_of
 from hf_cqsa.sizes import parse_size
 
 SCHEDULES = ("cqs", "rectangles")

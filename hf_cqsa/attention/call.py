@@ -31,6 +31,11 @@ class Call(NamedTuple):
     token_major: bool  # the layout of the result
     group: ProcessGroup | int | None = None  # the ranks that share the tasks; for a plan, their number will do
 
+    @property
+    def settings(self) -> tuple:
+        """The fields after `sinks`. They hold no tensor, so an autograd node may keep them."""
+        return self[5:]
+
     def workload(self) -> Workload:
         q, rule = self.q, self.rule
         batch, heads, n_queries, dim = q.shape

@@ -63,7 +63,7 @@ class Attention(torch.autograd.Function):
         ctx.save_for_backward(q, k, v, bias, sinks, rule.spans, rule.allowed, rule.seeds, out, lse)
         # Tensors that stayed on ctx would escape activation checkpointing.
         ctx.rule = rule._replace(spans=None, allowed=None, bias=None, seeds=None)
-        ctx.settings = call[5:]
+        ctx.settings = call.settings
         return out
 
     @staticmethod

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from cqsa_kernels.attention.configs import HOPPER, key_splits
 from cqsa_kernels.attention.twin import BLOCK_QUERIES
+from cqsa_kernels.dispatch import ceil_div
 from hf_cqsa.attention import native
 from hf_cqsa.attention.quorums import chunks_held
 from hf_cqsa.attention.schedule import Split
@@ -33,7 +34,7 @@ def sides(work: Workload, split: Split) -> tuple[Side, Side]:
     query_chunks, key_chunks = split.chunks(work)
     held = chunks_held(split.quorum_size, split.depth) if split.quorum_size else 1
     key_rows = split.rows * split.kv_heads * split.key_chunk
-    query_rows = split.rows * split.kv_heads * (work.heads // work.kv_heads) * split.query_chunk
+    query_rows = split.query_heads(work) * split.query_chunk
     size, widths = work.dtype.itemsize, [work.dim, work.value_dim]
 
     def side(rows: int, reads: list[int], results: list[int], chunks: int, visits: int, revisited: bool) -> Side:
@@ -60,7 +61,7 @@ def device_bytes(work: Workload, split: Split) -> int:
         if work.device.type != "cuda":
             return sum(sizes)
         # CUDA blocks come in multiples of 512 bytes, and a large one may carry a MiB that was not split off.
-        return sum(-(-size // 512) * 512 + (MIB if size > MIB else 0) for size in sizes)
+        return sum(ceil_div(size, 512) * 512 + (MIB if size > MIB else 0) for size in sizes)
 
     total = allocated(*_call_tensors(work), *_tile_tensors(work, split))
     # While one task runs, the one before it leaves or the one after it arrives.
@@ -74,7 +75,7 @@ def device_bytes(work: Workload, split: Split) -> int:
 
 def merged_elements(work: Workload, split: Split) -> int:
     """The most that ranks merge at once: a chunk of one result, with rows that divide between them."""
-    rows = split.rows * split.kv_heads * (work.heads // work.kv_heads) * split.query_chunk + work.ranks
+    rows = split.query_heads(work) * split.query_chunk + work.ranks
     key_rows = split.rows * split.kv_heads * split.key_chunk if work.backward else 0
     return max(rows, key_rows) * (max(work.dim, work.value_dim) + 4)
 
@@ -108,7 +109,7 @@ def _merge_tensors(work: Workload, split: Split) -> list[int]:
 def _tile_tensors(work: Workload, split: Split) -> list[int]:
     """What one tile allocates while it runs."""
     kv_heads = split.rows * split.kv_heads
-    heads = kv_heads * (work.heads // work.kv_heads)
+    heads = split.query_heads(work)
     queries, keys = split.query_chunk, split.key_chunk
     pairs, size = queries * keys, work.sum_bytes
     sizes = [split.rows * pairs * work.mask_bytes, heads * pairs * work.head_mask_bytes]

@@ -45,6 +45,10 @@ class Split:
     def groups(self, work: Workload) -> int:
         return ceil_div(work.batch, self.rows) * ceil_div(work.kv_heads, self.kv_heads)
 
+    def query_heads(self, work: Workload) -> int:
+        """In a group, over all its batch rows."""
+        return self.rows * self.kv_heads * (work.heads // work.kv_heads)
+
     def chunks(self, work: Workload) -> tuple[int, int]:
         return ceil_div(work.n_queries, self.query_chunk), ceil_div(work.n_keys, self.key_chunk)
 
@@ -104,7 +108,7 @@ def imbalance(work: Workload, split: Split) -> float:
     """A bound on how far a rank's scores are from the mean, relative to it."""
     if work.ranks < 2:
         return 0.0
-    heads = split.rows * split.kv_heads * (work.heads // work.kv_heads)
+    heads = split.query_heads(work)
     tile = heads * split.query_chunk * min(split.key_chunk, work.upper - work.lower + 1)
     return tile * work.ranks / max(work.visible_scores(), 1)
 

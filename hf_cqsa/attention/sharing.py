@@ -18,7 +18,7 @@ from hf_cqsa.attention.mask import without_hidden_tiles
 from hf_cqsa.attention.planner import PassPlan
 from hf_cqsa.attention.schedule import Task, deal, regions
 from hf_cqsa.attention.staging import cut
-from hf_cqsa.distributed.agreement import require_same, together
+from hf_cqsa.ranks.agreement import require_same, together
 
 Result = TypeVar("Result")
 SAMPLES = 256

@@ -60,5 +60,5 @@ def _rate(work: Workload, split: Split) -> float:
     if split.accelerated and native.takes_tiles(work, split.query_chunk, split.key_chunk):
         rate = CUDNN_RATE
     # A tile's last wave of programs leaves half of the device idle, on average.
-    waves = split.rows * split.kv_heads * (work.heads // work.kv_heads) * split.query_chunk / QUERIES_PER_WAVE
+    waves = split.query_heads(work) * split.query_chunk / QUERIES_PER_WAVE
     return rate * waves / (waves + 0.5)

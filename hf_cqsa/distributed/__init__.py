@@ -1,1 +1,1 @@
-"""Several devices, on torch.distributed: one sequence split between ranks, and sharded weights."""
+"""The hybrid on several devices: one sequence split between ranks, and sharded mixers."""

@@ -10,19 +10,18 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.masking_utils import and_masks, causal_mask_function, packed_sequence_mask_function
 
+from hf_cqsa.arguments import IGNORED, STRETCHES, by_keyword, given_tokens, targets_of
 from hf_cqsa.attention.interface import cqsa_attention
 from hf_cqsa.attention.lazy_mask import LazyMask, describe_mask
 from hf_cqsa.compat import CACHE_NAMES
-from hf_cqsa.distributed.agreement import device_of, require_same, together
 from hf_cqsa.distributed.keys import SplitKeys
 from hf_cqsa.distributed.recurrence import split_piece
-from hf_cqsa.distributed.stretches import STRETCHES, Stretches
+from hf_cqsa.distributed.stretches import Stretches
 from hf_cqsa.distributed.torch_context import active_stretches
-from hf_cqsa.hybrid.inputs import Call
+from hf_cqsa.hybrid.inputs import Inputs
 from hf_cqsa.modules import has_activated_lora
-from hf_cqsa.streaming.calls import by_keyword, given_tokens
-from hf_cqsa.streaming.head import IGNORED, targets_of
-from hf_cqsa.streaming.routes import settings_of
+from hf_cqsa.ranks.agreement import device_of, require_same, together
+from hf_cqsa.streaming.settings import settings_of
 
 Keywords = dict[str, Any]
 SAME_PARTS = "Give every rank an equal part of one batch: pad its length to a multiple of twice the number of ranks."
@@ -124,7 +123,7 @@ def _obstacle(model: PreTrainedModel, stretches: Stretches, kwargs: Keywords) ->
     return None
 
 
-def _attention_mask(call: Call, like: Tensor) -> LazyMask:
+def _attention_mask(call: Inputs, like: Tensor) -> LazyMask:
     """Described whatever the model's `attn_implementation`: Trainer insists on "sdpa", which would build it."""
     function = causal_mask_function
     if call.documents is not None:

@@ -37,7 +37,7 @@ class _Attention(torch.autograd.Function):
             lses.append(lse)
         out = torch.cat(outs, 1).transpose(1, 2)
         ctx.save_for_backward(q, k, v, out, *lses)
-        ctx.rule, ctx.settings, ctx.stretches = call.rule, call[5:], stretches
+        ctx.rule, ctx.settings, ctx.stretches = call.rule, call.settings, stretches
         return out
 
     @staticmethod

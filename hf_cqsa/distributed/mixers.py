@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers.modeling_utils import is_fsdp_enabled
 
-from hf_cqsa.distributed.fsdp import is_managed
 from hf_cqsa.hybrid.mixer import Mamba2Mixer
+from hf_cqsa.ranks.fsdp import is_managed
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from cqsa_kernels.mixer import Parameters, Shape, log_decay, mix
 from hf_cqsa.distributed.stretches import Stretches
 from hf_cqsa.hybrid.config import CQSAHybridConfig
-from hf_cqsa.hybrid.inputs import Call, real_tokens_so_far
+from hf_cqsa.hybrid.inputs import Inputs, real_tokens_so_far
 from hf_cqsa.hybrid.ring import slot_positions
 from hf_cqsa.hybrid.state import continued
 from hf_cqsa.hybrid.tokens import Piece, make_piece
@@ -84,7 +84,7 @@ class Past:
             return torch.einsum("stbh,tbhe->bshe", weights, states).reshape(added.shape)
 
 
-def split_piece(config: CQSAHybridConfig, stretches: Stretches, like: Tensor, call: Call) -> Piece:
+def split_piece(config: CQSAHybridConfig, stretches: Stretches, like: Tensor, call: Inputs) -> Piece:
     """This rank's piece of `call`, which describes the whole sequence, as does `like` [batch, tokens, ...]."""
     length, starts = call.length // stretches.count, slice(0, call.length, call.length // stretches.count)
     real = like.new_ones(like.shape[:2], dtype=torch.bool) if call.real is None else call.real

@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from hf_cqsa.distributed.agreement import device_of, require_same, together
-from hf_cqsa.distributed.stretches import STRETCHES, Stretches
+from hf_cqsa.arguments import IGNORED, STRETCHES
+from hf_cqsa.distributed.stretches import Stretches
 from hf_cqsa.hybrid.backbone import CQSAHybridModel
 from hf_cqsa.hybrid.tokens import find_documents
-from hf_cqsa.streaming.head import IGNORED
+from hf_cqsa.ranks.agreement import device_of, require_same, together
 
 LABELS = ("labels", "shift_labels")
 ALONG_THE_SEQUENCE = ("input_ids", "inputs_embeds", "attention_mask", "position_ids", "seq_idx", *LABELS)

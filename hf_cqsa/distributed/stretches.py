@@ -8,9 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-# The keyword by which a model learns that its call is one rank's part.
-STRETCHES = "cqsa_stretches"
-
 
 class Stretches:
     """A sequence in stretches of equal length.

@@ -30,9 +30,9 @@ from hf_cqsa.hybrid.norm import residual_norm
 from hf_cqsa.hybrid.replay.pauses import pause_for_captures
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.replay.session import forget, replayed
+from hf_cqsa.kinds import DYNAMIC_ROPE
 from hf_cqsa.modules import has_activated_lora
 from hf_cqsa.streaming.calls import call_backbone, streamed
-from hf_cqsa.streaming.footprint import DYNAMIC_ROPE
 from hf_cqsa.streaming.whole import Whole
 
 OUTPUT_FLAGS = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -153,7 +153,7 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         call = self._resolve(tokens, *arguments)
         return inputs.describe_whole(self.config, tokens, self.dtype, call, self.pinned_rotary(call))
 
-    def pinned_rotary(self, call: inputs.Call) -> dict[str, Any]:
+    def pinned_rotary(self, call: inputs.Inputs) -> dict[str, Any]:
         """Keywords for `run_layers` on a part of `call`."""
         shared = {}
         if self.rotary_emb.rope_type in DYNAMIC_ROPE:
@@ -193,7 +193,7 @@ class CQSAHybridModel(CQSAHybridPreTrainedModel):
         cache: Cache | None,
         use_cache: bool,
         kwargs: dict[str, Any],
-    ) -> inputs.Call:
+    ) -> inputs.Inputs:
         if kwargs.get("is_causal") is False:
             raise ValueError("Recurrent layers are causal, so is_causal=False cannot be honoured. Leave it out.")
         if cache is not None and self.gradient_checkpointing and self.training and torch.is_grad_enabled():

@@ -9,10 +9,10 @@ from transformers import LlamaConfig
 from hf_cqsa.compat import CACHE_NAMES
 from hf_cqsa.hybrid import hub
 from hf_cqsa.hybrid.state import Slot
+from hf_cqsa.kinds import ATTENTION, HYBRID, RECURRENT
 from hf_cqsa.ranges import check_ranges
 
 FORMAT_VERSION = 1
-ATTENTION, RECURRENT = "full_attention", "linear_attention"
 POSITION_EMBEDDINGS = ("rope", "nope")
 
 
@@ -53,7 +53,7 @@ class CQSAHybridConfig(hub.InstalledCode, LlamaConfig):
         format_version: The checkpoint format.
     """
 
-    model_type = "cqsa_hybrid"
+    model_type = HYBRID
     keys_to_ignore_at_inference = CACHE_NAMES
     attribute_map: ClassVar = {"num_local_experts": "num_experts"}
     base_model_tp_plan = None

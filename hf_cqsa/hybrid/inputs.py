@@ -9,20 +9,22 @@ from transformers.cache_utils import Cache, DynamicCache
 from transformers.masking_utils import create_causal_mask, packed_sequence_mask_function
 from transformers.utils import is_tracing
 
+from hf_cqsa.arguments import require_tokens
 from hf_cqsa.attention.mask import document_bounds
 from hf_cqsa.compat import make_countable, rollback_depth
-from hf_cqsa.hybrid.config import ATTENTION, RECURRENT, CQSAHybridConfig
+from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.state import LayerState, Slot
 from hf_cqsa.hybrid.tokens import Piece, find_documents, make_piece
+from hf_cqsa.kinds import ATTENTION, RECURRENT
 from hf_cqsa.streaming.cache import growing_layers
-from hf_cqsa.streaming.whole import Whole, require_tokens
+from hf_cqsa.streaming.whole import Whole
 
 # The ways in which collators describe packed documents. They end here, as every layer gets its own description.
 PACKING_KEYWORDS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 PACKED_INTO_CACHE = "Packed documents cannot go into a cache. Pass no cache, or give each document its own row."
 
 
-class Call(NamedTuple):
+class Inputs(NamedTuple):
     """A call's inputs, checked and with their defaults filled in."""
 
     cache: Cache | None
@@ -68,7 +70,7 @@ def resolve(
     cache: Cache | None,
     use_cache: bool,
     kwargs: dict[str, Any],
-) -> Call:
+) -> Inputs:
     """`tokens` are the ids or the embeddings. The keywords that describe packing are taken out of `kwargs`."""
     packing = {name: kwargs.pop(name, None) for name in PACKING_KEYWORDS}
     length = tokens.shape[1]
@@ -93,11 +95,11 @@ def resolve(
         position_ids = _positions(config, tokens, mask, seen, cache)
     recurrent = _first_recurrent(config)
     rollback = 0 if recurrent is None else rollback_depth(cache, recurrent)
-    return Call(cache, position_ids, mask, real, documents, seen, rollback)
+    return Inputs(cache, position_ids, mask, real, documents, seen, rollback)
 
 
 def describe_whole(
-    config: CQSAHybridConfig, tokens: Tensor, dtype: torch.dtype, call: Call, shared: dict[str, Any]
+    config: CQSAHybridConfig, tokens: Tensor, dtype: torch.dtype, call: Inputs, shared: dict[str, Any]
 ) -> Whole:
     """For streaming. Each segment with a cache is a call like any other; one without gets its piece from here."""
     if call.cache is not None:
@@ -113,7 +115,7 @@ def describe_whole(
     return Whole(None, attention_mask(config, like, call), call.position_ids, keywords)
 
 
-def real_tokens_so_far(like: Tensor, call: Call) -> Tensor:
+def real_tokens_so_far(like: Tensor, call: Inputs) -> Tensor:
     """[batch, length]: of each token's document, itself included."""
     real = like.new_ones(like.shape[:2], dtype=torch.bool) if call.real is None else call.real
     counts = real.cumsum(1)
@@ -122,7 +124,7 @@ def real_tokens_so_far(like: Tensor, call: Call) -> Tensor:
     return counts - pad(counts, (1, 0)).gather(1, document_bounds(call.documents)[0].long())
 
 
-def attention_mask(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> Tensor | None:
+def attention_mask(config: CQSAHybridConfig, embeds: Tensor, call: Inputs) -> Tensor | None:
     if isinstance(call.mask, dict):
         return call.mask[ATTENTION]
     if call.mask is None and call.length == 1 and type(call.cache) is DynamicCache:
@@ -130,7 +132,7 @@ def attention_mask(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> Tens
     return _attention_mask(config, embeds, call.mask, call.cache, call.documents)
 
 
-def pieces(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> list[Piece]:
+def pieces(config: CQSAHybridConfig, embeds: Tensor, call: Inputs) -> list[Piece]:
     if _first_recurrent(config) is None:
         return []
     # The cache can return to the state after any piece, so the tokens that may be taken back go one by one.
@@ -142,7 +144,7 @@ def pieces(config: CQSAHybridConfig, embeds: Tensor, call: Call) -> list[Piece]:
     return made
 
 
-def _piece(config: CQSAHybridConfig, like: Tensor, call: Call, tokens: slice, seen: Tensor | None) -> Piece:
+def _piece(config: CQSAHybridConfig, like: Tensor, call: Inputs, tokens: slice, seen: Tensor | None) -> Piece:
     return make_piece(tokens, like, call.real, call.documents, seen, config.local_window, config.local_sinks)
 
 

@@ -10,13 +10,14 @@ from transformers.cache_utils import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from hf_cqsa.hybrid.attention import FullAttention
-from hf_cqsa.hybrid.config import ATTENTION, CQSAHybridConfig
+from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.mixer import Mamba2Mixer
 from hf_cqsa.hybrid.mlp import MLP, SparseExperts
 from hf_cqsa.hybrid.norm import residual_norm
 from hf_cqsa.hybrid.state import CarriedState, LayerState, State
 from hf_cqsa.hybrid.tokens import Piece
 from hf_cqsa.hybrid.window import LocalWindow
+from hf_cqsa.kinds import ATTENTION
 from hf_cqsa.modules import adapters_left_to_autocast
 from hf_cqsa.streaming.segment import Segment
 

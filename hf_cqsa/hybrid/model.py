@@ -11,16 +11,16 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.models.jamba.modeling_jamba import load_balancing_loss_func
 from transformers.utils.generic import can_return_tuple
 
+from hf_cqsa.arguments import STRETCHES, require_tokens
 from hf_cqsa.compat import CACHE, is_checkpointing, make_countable
 from hf_cqsa.distributed import torch_context
 from hf_cqsa.distributed.calls import prepare_head, refuse_classifier, splittable
-from hf_cqsa.distributed.stretches import STRETCHES, Stretches
+from hf_cqsa.distributed.stretches import Stretches
 from hf_cqsa.hybrid import inputs
 from hf_cqsa.hybrid.backbone import CQSAHybridModel, CQSAHybridPreTrainedModel
 from hf_cqsa.hybrid.config import CQSAHybridConfig
 from hf_cqsa.hybrid.replay.session import replaying
 from hf_cqsa.streaming.calls import call_head, streamed
-from hf_cqsa.streaming.whole import require_tokens
 
 
 class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):

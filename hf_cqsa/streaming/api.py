@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_cqsa.distributed.agreement import world_size
+from hf_cqsa.kinds import DYNAMIC_ROPE, HYBRID
+from hf_cqsa.ranks.agreement import world_size
 from hf_cqsa.sizes import parse_size
 from hf_cqsa.streaming.calls import call_backbone, call_head
-from hf_cqsa.streaming.footprint import DYNAMIC_ROPE, HYBRID
-from hf_cqsa.streaming.routes import Settings
+from hf_cqsa.streaming.settings import Settings
 
 # In these, tokens meet only in the attention interface, and positions come only from position_ids.
 STOCK_FAMILIES = (

@@ -73,10 +73,10 @@ def _visits(
 ) -> Generator[tuple[Block, Call, list[Tensor]]]:
     """Each block that the mask leaves visible, with its call and sums on the device. The next is then on its way."""
     rule, groups = call.rule, (range(len(call.q)), range(call.q.shape[1]), range(call.k.shape[1]))
-    reach = range(queries.start + rule.lower, queries.stop + rule.upper)
+    first_key = queries.start + rule.lower
     tasks = [[Tile(*groups, queries, block.tokens)] for block in blocks[1:]]
     keys = {task[0].keys for task in without_hidden_tiles(tasks, rule.spans)}
-    seen = [each for each in blocks[1:] if each.tokens in keys and each.tokens[-1] >= reach.start]
+    seen = [each for each in blocks[1:] if each.tokens in keys and each.tokens[-1] >= first_key]
 
     def operands(block: Block) -> list[Tensor]:
         return block.kv + block.sums if with_sums else block.kv

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +13,15 @@ from transformers.cache_utils import DynamicLayer
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from hf_cqsa.distributed import fsdp
-from hf_cqsa.distributed.stretches import STRETCHES
+from hf_cqsa.arguments import STRETCHES, by_keyword, given_tokens
+from hf_cqsa.modules import overridden
+from hf_cqsa.ranks import fsdp
 from hf_cqsa.streaming.cache import GrowingLayer
 from hf_cqsa.streaming.head import Head, LogitsNotKept
 from hf_cqsa.streaming.planner import FORCED_SEGMENT, MIN_SEGMENT
-from hf_cqsa.streaming.recompute import overridden
 from hf_cqsa.streaming.request import Request
-from hf_cqsa.streaming.routes import settings_of, stream
+from hf_cqsa.streaming.routes import stream
+from hf_cqsa.streaming.settings import settings_of
 from hf_cqsa.streaming.turns import turn
 
 
@@ -106,11 +106,6 @@ def _length_if_long(backbone: PreTrainedModel, kwargs: dict[str, Any]) -> int:
     return length if many_rows or length > (settings.segment_tokens or MIN_SEGMENT) else 0
 
 
-def given_tokens(kwargs: dict[str, Any]) -> list[Tensor]:
-    """The ids or the embeddings. A valid call has exactly one."""
-    return [kwargs[name] for name in ("input_ids", "inputs_embeds") if kwargs.get(name) is not None]
-
-
 def _mesh(backbone: PreTrainedModel) -> DeviceMesh | None:
     return fsdp.mesh_of(backbone) if fsdp.is_managed(backbone) and settings_of(backbone) is not None else None
 
@@ -127,16 +122,6 @@ def _starts_a_capped_cache(request: Request) -> bool:
     return any(
         type(layer) in (DynamicLayer, GrowingLayer) and not getattr(layer, "block_tokens", 0) for layer in cache.layers
     )
-
-
-def by_keyword(kind: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(**dict(zip(_parameters(kind)[: len(args)], args, strict=True)), **kwargs) if args else kwargs
-
-
-@functools.cache
-def _parameters(kind: Any) -> list[str]:
-    parameters = inspect.signature(kind.forward).parameters.values()
-    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
 
 
 def _as_asked(output: Any, model: PreTrainedModel, kwargs: dict[str, Any]) -> Any:

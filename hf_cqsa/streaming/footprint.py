@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig
 
-HYBRID, RECURRENT = "cqsa_hybrid", "linear_attention"
-# Kinds of RoPE that choose their frequencies on the host, by the last position of a call.
-DYNAMIC_ROPE = ("dynamic", "longrope")
+from hf_cqsa.kinds import ATTENTION, HYBRID, RECURRENT
+
 # A logit in the model's dtype, then in fp32, its log-softmax, and a gradient.
 LOSS_BYTES, SCORING_BYTES = 14, 10
 # Positions, labels, and the bounds of masks.
@@ -58,11 +57,11 @@ class Footprint(NamedTuple):
         # Stock layers keep SiLU's result and their norms' fp32 inputs; the hybrid's fused ones do not.
         fused = config.model_type == HYBRID
         saved = size * ((3 if fused else 4) * inner + mixing) + hidden * (4 * weight_size if fused else 16)
-        window_limit = None if "full_attention" in kinds else getattr(config, "sliding_window", None)
+        window_limit = None if ATTENTION in kinds else getattr(config, "sliding_window", None)
         return cls(
             layers,
             layers - recurrent,
-            kinds.count("full_attention") if kinds else layers * (window_limit is None),
+            kinds.count(ATTENTION) if kinds else layers * (window_limit is None),
             hidden * weight_size,
             kv * size,
             kv * max(size, 4),

@@ -5,13 +5,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from hf_cqsa.arguments import IGNORED, targets_of
 from hf_cqsa.streaming.recompute import recomputed
-
-IGNORED = -100
 
 
 class Head(NamedTuple):
@@ -24,10 +22,6 @@ class Head(NamedTuple):
     labels: Tensor | None
     # Takes the loss if the backbone has worked it out, and whether it also returns every token's hidden state.
     deliver: Callable[[Tensor, bool], None]
-
-
-def targets_of(labels: Tensor, ignored: int) -> Tensor:
-    return pad(labels[:, 1:], (0, 1), value=ignored)
 
 
 def chunked_loss(head: Head, chunk_tokens: int, kwargs: dict[str, Any]) -> Callable[[Tensor, range], Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from cqsa_kernels.dispatch import ceil_div
 from hf_cqsa.attention.transfer import copy_streams
 
 # The pinned allocator rounds up to a power of two, so tensors are cut from slabs of such a size.
@@ -88,7 +89,7 @@ class Host:
         return None if side is None else side.record_event()
 
     def _empty_like(self, tensor: Tensor) -> Tensor:
-        size = -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+        size = ceil_div(tensor.nbytes, ALIGNMENT) * ALIGNMENT
         if len(self.slab) < size:
             wanted = max(size, min(TENSORS_A_SLAB * size, LARGEST_SLAB))
             with torch.inference_mode(False):

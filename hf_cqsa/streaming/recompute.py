@@ -12,28 +12,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 from transformers import PreTrainedModel
 
-from hf_cqsa.modules import adapters_left_to_autocast, is_sharded
+from hf_cqsa.modules import adapters_left_to_autocast, is_sharded, overridden
 from hf_cqsa.streaming.turns import turn
 
 # What a user may switch between a forward and its backward pass: the mode, and PEFT's adapters.
 SETTINGS = ("training", "_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
-
-
-def overridden(owner: object, **attributes: Any) -> contextlib.AbstractContextManager:
-    return swapped(vars(owner), attributes)
-
-
-@contextlib.contextmanager
-def swapped(store: dict, entries: dict) -> Iterator[None]:
-    """Keys keep their order."""
-    before = {key: store[key] for key in entries if key in store}
-    store.update(entries)
-    try:
-        yield
-    finally:
-        for key in entries.keys() - before.keys():
-            del store[key]
-        store.update(before)
 
 
 def recomputed(function: Callable, *args: Any, **kwargs: Any) -> Any:

@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from hf_cqsa.compat import CACHE_NAMES, records_past
-from hf_cqsa.distributed import fsdp
 from hf_cqsa.modules import has_activated_lora, has_users_hooks, held_elements, is_sharded
+from hf_cqsa.ranks import fsdp
 from hf_cqsa.streaming.cache import tokens_on_host
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.head import Head

@@ -7,8 +7,8 @@ import psutil
 import torch
 from torch import nn
 
-from hf_cqsa.distributed.agreement import world_size
 from hf_cqsa.modules import held_elements
+from hf_cqsa.ranks.agreement import world_size
 from hf_cqsa.streaming.host import TENSORS_A_SLAB, reusable_bytes
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
+from hf_cqsa.arguments import require_tokens
 from hf_cqsa.compat import CACHE, is_checkpointing
-from hf_cqsa.distributed.agreement import require_same, together
+from hf_cqsa.ranks.agreement import require_same, together
 from hf_cqsa.streaming import room
 from hf_cqsa.streaming.cache import growing_layers
 from hf_cqsa.streaming.head import chunked_loss
@@ -21,26 +21,17 @@ from hf_cqsa.streaming.prefill import prefill, prefill_segments
 from hf_cqsa.streaming.recompute import without_checkpointing
 from hf_cqsa.streaming.request import Request
 from hf_cqsa.streaming.segment import Segment
+from hf_cqsa.streaming.settings import Settings, settings_of
 from hf_cqsa.streaming.shards import Shards
 from hf_cqsa.streaming.sweep import sweep
 from hf_cqsa.streaming.timetable import Rounds
-from hf_cqsa.streaming.whole import Whole, describe_stock, require_tokens
+from hf_cqsa.streaming.whole import Whole, describe_stock
 
 logger = logging.getLogger("hf_cqsa")
 # Unless streaming was asked for, a call that needs less is not worth a look at the free memory.
 SURELY_FITS = 2**28
 # And one that cannot be planned is still tried whole, unless its estimate is this many times the room.
 ESTIMATE_ERROR = 2
-
-
-class Settings(NamedTuple):
-    device_memory: int | None = None
-    segment_tokens: int | None = None
-
-
-def settings_of(backbone: PreTrainedModel) -> Settings | None:
-    """What `enable_streaming` has set. A hybrid streams without it too, and then tries whole what it cannot stream."""
-    return getattr(backbone, "cqsa_streaming", None)
 
 
 class Route(NamedTuple):

@@ -79,7 +79,7 @@ class _Attention(torch.autograd.Function):
         out, lse = segment.result(layer, call)
         out = out.detach()
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.rule, ctx.settings, ctx.segment, ctx.layer = call.rule, call[5:], segment, layer
+        ctx.rule, ctx.settings, ctx.segment, ctx.layer = call.rule, call.settings, segment, layer
         return out
 
     @staticmethod

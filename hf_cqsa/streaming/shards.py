@@ -13,9 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from cqsa_kernels.dispatch import accumulation_dtype
-from hf_cqsa.distributed import fsdp
-from hf_cqsa.modules import is_sharded
-from hf_cqsa.streaming.recompute import overridden, swapped
+from hf_cqsa.modules import is_sharded, overridden, swapped
+from hf_cqsa.ranks import fsdp
 from hf_cqsa.streaming.timetable import Rounds, Timetable
 
 

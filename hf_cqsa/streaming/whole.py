@@ -21,11 +21,6 @@ class Whole(NamedTuple):
     keywords: Callable[[range, bool], dict[str, Any]]
 
 
-def require_tokens(tokens: Tensor) -> None:
-    if 0 in tokens.shape[:2]:
-        raise ValueError(f"The input has no tokens: its shape is {tuple(tokens.shape)}. Pass at least one.")
-
-
 def describe_stock(
     backbone: PreTrainedModel,
     tokens: Tensor,

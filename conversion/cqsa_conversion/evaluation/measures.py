@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
 from cqsa_conversion import ConversionError
+from cqsa_conversion.layerwise import logit_rows
 from cqsa_conversion.text.writing import EachToken
-from cqsa_conversion.training.losses import logit_rows
 from cqsa_kernels.divergence import divergence
 from hf_cqsa.compat import CACHE
 

@@ -16,7 +16,7 @@ from cqsa_conversion.stock.architectures import ARCHITECTURES, BAMBA, MAMBA2, SI
 from cqsa_conversion.stock.check import logit_difference
 from cqsa_conversion.stock.reshaping import reshaped_tensors
 from hf_cqsa import CQSAHybridConfig
-from hf_cqsa.hybrid.config import ATTENTION
+from hf_cqsa.kinds import ATTENTION
 
 IMPORTABLE_TYPES = (BAMBA.model_type, MAMBA2.model_type)
 # Mamba-2 has no longest input, and tools cut their inputs to this field.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from cqsa_conversion import ConversionError
 from cqsa_conversion.stock.architectures import ARCHITECTURES, BAMBA, GRANITE, MAMBA2, SILU, Architecture
 from hf_cqsa import CQSAHybridConfig
-from hf_cqsa.hybrid.config import ATTENTION, RECURRENT
+from hf_cqsa.kinds import ATTENTION, RECURRENT
 
 # llama.cpp runs only mixers that are twice as wide as the model.
 USUAL_EXPAND = 2

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from cqsa_conversion.devices import power_of_two_below
 from cqsa_conversion.text.drills import Kind, with_drills
 from cqsa_conversion.text.rows import ROW_TOKENS, Rows, opened, weigh
 from cqsa_conversion.text.sample import sample_words
@@ -32,8 +31,8 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, tokens: int, longest: int) -> "Sizes":
-        step = power_of_two_below(min(max(tokens // FEWEST_STEPS, FEWEST_STEP_TOKENS), STEP_TOKENS))
-        long_row = power_of_two_below(min(LONG_ROW_TOKENS, longest, step))
+        step = _power_of_two_below(min(max(tokens // FEWEST_STEPS, FEWEST_STEP_TOKENS), STEP_TOKENS))
+        long_row = _power_of_two_below(min(LONG_ROW_TOKENS, longest, step))
         return cls(step, min(ROW_TOKENS, long_row), long_row)
 
 
@@ -62,3 +61,8 @@ class Curriculum:
                     torch.tensor, with_drills(ids[row].tolist(), self.tokenizer, self.words, rng)
                 )
         return Rows(opened(ids, self.tokenizer), weigh(kinds != Kind.PROSE, recall_share), None, kinds == Kind.FACT)
+
+
+def _power_of_two_below(count: int) -> int:
+    """At most `count`, and at least 1."""
+    return 1 << max(count, 1).bit_length() - 1

@@ -17,7 +17,8 @@ from cqsa_conversion.training.losses import Objective
 from hf_cqsa.compat import enable_checkpointing
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.replay.session import can_replay_on
-from hf_cqsa.streaming.footprint import DYNAMIC_ROPE, Footprint
+from hf_cqsa.kinds import DYNAMIC_ROPE
+from hf_cqsa.streaming.footprint import Footprint
 
 # An fp32 weight, its gradient and two moments, and autocast's copy.
 TRAINED_BYTES = 18

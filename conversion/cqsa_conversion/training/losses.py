@@ -5,29 +5,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from cqsa_conversion.layerwise import layer_inputs, logit_rows
 from cqsa_conversion.text.rows import Rows
 from cqsa_kernels.divergence import divergence
-from hf_cqsa import CQSAHybridConfig, CQSAHybridForCausalLM, CQSAHybridModel
-from hf_cqsa.hybrid.tokens import Piece, make_piece
+from hf_cqsa import CQSAHybridForCausalLM, CQSAHybridModel
 
-# Logits come this many at a time. On a CPU, allocating more takes as long as computing them.
-LOGITS_AT_ONCE, CPU_LOGITS_AT_ONCE = 2**28, 2**23 - 2**20
 # Added to the teacher's logit of a planted fact's true answer. A student that copied its mistakes would recall less.
 CERTAINTY = 8.0
-
-
-def logit_rows(head: Tensor) -> int:
-    return max((LOGITS_AT_ONCE if head.is_cuda else CPU_LOGITS_AT_ONCE) // len(head) // 64 * 64, 16)
-
-
-def layer_inputs(
-    teacher: CQSAHybridModel, student: CQSAHybridConfig, rows: Rows
-) -> tuple[Tensor, tuple[Tensor, Tensor], list[Piece]]:
-    """The embeddings, and the rotation and pieces that the layers of both models take."""
-    embeds, length = teacher.embed_tokens(rows.ids), rows.ids.shape[1]
-    positions = torch.arange(length, device=embeds.device)[None] if rows.positions is None else rows.positions
-    piece = make_piece(slice(0, length), embeds, None, None, None, student.local_window, student.local_sinks)
-    return embeds, teacher.rotary_emb(embeds, positions), [piece]
 
 
 class Objective(nn.Module):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hf_cqsa import CQSAHybridConfig
-from hf_cqsa.hybrid.config import RECURRENT
+from hf_cqsa.kinds import RECURRENT
 
 WARM_UP = 0.05
 # Calibration leaves a mixer's output scales far below their final size.

@@ -11,8 +11,8 @@ from transformers import PreTrainedConfig, activations
 from transformers.models.jamba.modeling_jamba import JambaExperts
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from hf_cqsa.kinds import DYNAMIC_ROPE
 from hf_cqsa.modules import has_users_hooks
-from hf_cqsa.streaming.footprint import DYNAMIC_ROPE
 
 # A replay runs no Python, so a module of any other kind, ours aside, keeps decoding on the usual path.
 PURE_MODULES = {

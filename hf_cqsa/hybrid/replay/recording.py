@@ -28,7 +28,7 @@ class Recording:
         self.gaps: list[tuple[Callable[..., tuple], tuple[Tensor, ...]]] = []
 
     def capture(self, function: Callable[[], Result]) -> Result:
-        """One at a time, under `others_paused`."""
+        """One at a time; within `generate`, under `others_paused`."""
         with torch.cuda.stream(_streams(self.device)[0]), _uncached_casts(), _no_collection():
             # Nothing can be freed during a capture, and the pools of dropped graphs are freed only by this.
             torch.cuda.empty_cache()
@@ -42,7 +42,7 @@ class Recording:
                 self.nbytes = max(torch.cuda.memory_reserved(self.device) - reserved, 0)
 
     def gap(self, function: Callable[..., tuple], *results: Tensor) -> tuple[Tensor, ...]:
-        """Call `function` at this point of each replay, with the replay's keywords, and put its results in these."""
+        """Inputs `function` at this point of each replay, with the replay's keywords, and put its results in these."""
         self.graphs[-1].capture_end()
         self.gaps.append((function, results))
         self._begin()

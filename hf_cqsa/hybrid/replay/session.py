@@ -16,7 +16,7 @@ from transformers.cache_utils import Cache
 
 from cqsa_kernels.dispatch import INTERPRETED, uses_triton
 from hf_cqsa.compat import records_past
-from hf_cqsa.hybrid.inputs import Call
+from hf_cqsa.hybrid.inputs import Inputs
 from hf_cqsa.hybrid.replay.fingerprint import Watch, fingerprint
 from hf_cqsa.hybrid.replay.pauses import generating
 from hf_cqsa.hybrid.replay.step import RecordedStep
@@ -48,7 +48,7 @@ def replaying(model: "CQSAHybridModel | None") -> Iterator[None]:
             session.close()
 
 
-def replayed(model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: Any) -> Tensor | None:
+def replayed(model: "CQSAHybridModel", embeds: Tensor, call: Inputs, **attention: Any) -> Tensor | None:
     """The call's last hidden states, or None if it has to run as usual."""
     session = None if torch.compiler.is_compiling() else _current.get()
     if session is None or session.model is not model:
@@ -78,7 +78,7 @@ class Session:
         self.step: RecordedStep | None = None
         self.watch: Watch | None = None
 
-    def step_for(self, embeds: Tensor, call: Call, in_prompt: bool) -> RecordedStep | None:
+    def step_for(self, embeds: Tensor, call: Inputs, in_prompt: bool) -> RecordedStep | None:
         """A prompt's segment may be a single token too, and `generate` changes settings once it decodes."""
         if self.cache is None:
             self.cache = call.cache
@@ -108,7 +108,7 @@ def _recorded_modules(model: "CQSAHybridModel") -> list[nn.Module]:
     return [model.layers, model.norm, model.rotary_emb]
 
 
-def _take_step(model: "CQSAHybridModel", embeds: Tensor, call: Call, shapes: tuple) -> RecordedStep | None:
+def _take_step(model: "CQSAHybridModel", embeds: Tensor, call: Inputs, shapes: tuple) -> RecordedStep | None:
     """A kept step is taken out while in use, so that another thread records its own."""
     if not can_replay_on(embeds, model.config.head_dim):
         return None
@@ -124,7 +124,7 @@ def _take_step(model: "CQSAHybridModel", embeds: Tensor, call: Call, shapes: tup
     return RecordedStep(embeds, call, key)
 
 
-def _is_plain_step(embeds: Tensor, call: Call) -> bool:
+def _is_plain_step(embeds: Tensor, call: Inputs) -> bool:
     if embeds.shape[1] != 1 or call.real is not None or torch.is_grad_enabled():
         return False
     return is_plain_cache(call.cache) and not records_past(call.cache)

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.cache_utils import Cache
 
 from cqsa_kernels import vector
-from hf_cqsa.hybrid.inputs import Call
+from hf_cqsa.hybrid.inputs import Inputs
 from hf_cqsa.hybrid.replay.pauses import others_paused
 from hf_cqsa.hybrid.replay.recording import Recording
 from hf_cqsa.hybrid.state import count_one_token, state_stores
@@ -38,7 +38,7 @@ class RecordedStep:
     Keys and values stay with the cache: attention over them runs in the gaps between the graphs.
     """
 
-    def __init__(self, embeds: Tensor, call: Call, key: list) -> None:
+    def __init__(self, embeds: Tensor, call: Inputs, key: list) -> None:
         self.key, self.compiled, self.failed = key, False, False
         self.embeds, self.positions = torch.empty_like(embeds), torch.empty_like(call.position_ids)
         self.seen = None if call.seen is None else torch.empty_like(call.seen)
@@ -50,7 +50,7 @@ class RecordedStep:
     def nbytes(self) -> int:
         return sum(state.nbytes for state in self.states) + (0 if self.recording is None else self.recording.nbytes)
 
-    def run(self, model: "CQSAHybridModel", embeds: Tensor, call: Call, **attention: Any) -> Tensor:
+    def run(self, model: "CQSAHybridModel", embeds: Tensor, call: Inputs, **attention: Any) -> Tensor:
         for (store, slot), state in zip(state_stores(call.cache), self.states, strict=True):
             # A new cache brings its own tensors, and beam search makes new ones at every step.
             if store[slot] is not state:

@@ -41,6 +41,6 @@ def log_decay(projected: Tensor, parameters: Parameters, shape: Shape, real: Ten
 def step(
     projected: Tensor, parameters: Parameters, shape: Shape, history: Tensor, state: Tensor, real: Tensor | None = None
 ) -> Tensor:
-    """`mix` for one token and without gradients. It updates `history` and `state`, both contiguous, in place."""
+    """`mix` for one token, without gradients or padding. It updates `history` and `state`, both contiguous."""
     run = function.step if uses_triton(projected.device, projected.dtype, shape.state) else twin.step
     return run(projected, parameters, shape, history, state, real)

@@ -186,6 +186,6 @@ def step(
     projected: Tensor, parameters: Parameters, shape: Shape, history: Tensor, state: Tensor, real: Tensor | None
 ) -> Tensor:
     """See `cqsa_kernels.mixer.step`."""
-    assert history.is_contiguous() and state.is_contiguous()
+    assert history.is_contiguous() and state.is_contiguous() and projected.shape[-1] == shape.projected
     tensors = [each.contiguous() for each in parameters]
     return _step(projected.contiguous(), tensors, shape[:4], shape.eps, history, state, _dense(real))

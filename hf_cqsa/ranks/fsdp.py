@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._pytree import tree_map_only
 
-from hf_cqsa.modules import is_fsdp_hook
-from hf_cqsa.streaming.recompute import swapped
+from hf_cqsa.modules import is_fsdp_hook, swapped
 
 Tree = TypeVar("Tree")
 

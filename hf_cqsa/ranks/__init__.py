@@ -1,0 +1,1 @@
+"""What every use of several ranks needs: agreement between them, and FSDP2."""
