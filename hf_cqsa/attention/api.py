@@ -14,7 +14,7 @@ from hf_cqsa.attention import native, planner, sharing
 from hf_cqsa.attention.attend import DTYPES, attend, make_call
 from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.layout import is_token_major
-from hf_cqsa.attention.mask import Mask, as_broadcastable, document_bounds, make_spans, split_dense_mask
+from hf_cqsa.attention.mask import Mask, as_broadcastable, document_bounds, make_spans, split_dense_mask, window_bounds
 from hf_cqsa.attention.planner import Limits, Plan
 from hf_cqsa.attention.quorums import DIFFERENCE_SETS
 from hf_cqsa.ranks.agreement import device_of
@@ -176,10 +176,14 @@ def _checked_call(
     result_shape = (*q.shape[:-1], v.shape[-1])
     q, k, v = _checked_inputs(q, k, v, enable_gqa)
     allowed, bias = split_dense_mask(attn_mask, q, k)
-    _check_numbers(scale, query_offset, window, depth)
-    lower = -UNBOUNDED if window is None else query_offset - window + 1
-    upper = query_offset if is_causal else UNBOUNDED if window is None else query_offset + window - 1
-    mask = Mask(lower, upper, None if seq_idx is None else _document_spans(seq_idx, q, k), allowed)
+    _check_numbers(scale, query_offset, window, depth, quorum_size)
+    lower, upper = window_bounds(query_offset, window)
+    mask = Mask(
+        lower,
+        query_offset if is_causal else upper,
+        None if seq_idx is None else _document_spans(seq_idx, q, k),
+        allowed,
+    )
     if sinks is not None:
         sinks = as_broadcastable("sinks", sinks[..., None], q.shape[:3], q.device)
     limits = Limits(parse_size("memory_budget", memory_budget))
@@ -242,14 +246,19 @@ def _checked_inputs(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[
     return inputs
 
 
-def _check_numbers(scale: float | None, query_offset: int, window: int | None, depth: int | None) -> None:
-    for name, count in (("query_offset", query_offset), ("window", window), ("depth", depth)):
+def _check_numbers(
+    scale: float | None, query_offset: int, window: int | None, depth: int | None, quorum_size: int | None
+) -> None:
+    counts = {"query_offset": query_offset, "window": window, "depth": depth, "quorum_size": quorum_size}
+    for name, count in counts.items():
         if isinstance(count, (bool, float, str)):
             raise TypeError(f"{name} must be an integer; got {count!r}.")
     if window is not None and window < 1:
         raise ValueError(f"window must be at least 1, or None for no window; got {window}.")
     if abs(query_offset) >= UNBOUNDED:
         raise ValueError(f"query_offset must be a position among the keys, such as keys - queries; got {query_offset}.")
+    if isinstance(scale, Tensor) and scale.requires_grad:
+        raise TypeError("scale gets no gradient. Multiply q by it instead, and pass scale=1.")
     if scale is not None and (isinstance(scale, str) or not -math.inf < scale < math.inf):
         raise ValueError(f"scale must be a finite number, or None for 1 / sqrt(dim); got {scale!r}.")
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 
-from cqsa_kernels.attention.rule import UNBOUNDED
 from hf_cqsa.attention.attend import attend, make_call
 from hf_cqsa.attention.lazy_mask import LazyMask, intersect
-from hf_cqsa.attention.mask import Mask, as_broadcastable, split_dense_mask
+from hf_cqsa.attention.mask import Mask, as_broadcastable, split_dense_mask, window_bounds
 from hf_cqsa.attention.planner import Limits
 from hf_cqsa.sizes import parse_size
 
@@ -116,7 +116,7 @@ def _mask(
         return Mask(allowed=allowed), bias
     past = n_keys - n_queries
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    lower, upper = (-UNBOUNDED, UNBOUNDED) if window is None else (past - window + 1, past + window - 1)
+    lower, upper = window_bounds(past, window)
     return Mask(lower, past if causal else upper), None
 
 
@@ -131,7 +131,8 @@ def _within_sequences(
             f"cu_seq_lens_q needs one row whose keys are its queries; got {batch} row(s) of {tokens} queries and "
             f"{n_keys} keys. Flatten the batch, pass no cache, and make cu_seq_lens_k the same."
         )
-    ends = torch.nn.functional.pad(ends.to(query.device).flatten(), (0, 1), value=tokens)
+    # The first and the last bound may be left out.
+    ends = pad(pad(ends.to(query.device).flatten(), (1, 0)), (0, 1), value=tokens)
     sequence = torch.searchsorted(ends, torch.arange(tokens, device=query.device), right=True)
     bounds = [(ends[sequence - 1], ends[sequence])]
     if mask.spans is not None:

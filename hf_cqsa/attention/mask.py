@@ -24,6 +24,13 @@ class Mask(NamedTuple):
     blocks: BlockFunction | None = None
 
 
+def window_bounds(offset: int, window: int | None) -> tuple[int, int]:
+    """`lower` and `upper` for keys nearer than `window`, if the first query lies at key `offset`."""
+    if window is None:
+        return -UNBOUNDED, UNBOUNDED
+    return max(offset - window + 1, -UNBOUNDED), min(offset + window - 1, UNBOUNDED)
+
+
 def make_spans(bands: list[tuple[Tensor, Tensor]], batch: int, n_queries: int) -> Tensor:
     """A ScoreRule's spans, from each band's starts and stops, which broadcast to [batch, queries]."""
     bounds = [torch.stack([band[side].expand(batch, n_queries) for band in bands], 1) for side in (0, 1)]

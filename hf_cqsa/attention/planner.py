@@ -123,11 +123,14 @@ class Plan:
 
 class BudgetTooSmallError(ValueError):
     def __init__(self, budget: int, minimum: int) -> None:
-        super().__init__(
-            f"A memory budget of {budget:,} bytes holds no tile of this attention call. "
-            f"Raise it to the minimum of {minimum} bytes, or more."
+        super().__init__(budget, minimum)  # so that it can be pickled
+        self.budget, self.minimum = budget, minimum
+
+    def __str__(self) -> str:
+        return (
+            f"A memory budget of {self.budget:,} bytes holds no tile of this attention call. "
+            f"Raise it to the minimum of {self.minimum} bytes, or more."
         )
-        self.minimum = minimum
 
 
 def plan_forward(work: Workload, limits: Limits) -> PassPlan:

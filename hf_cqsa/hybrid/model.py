@@ -11,7 +11,7 @@ from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 from transformers.models.jamba.modeling_jamba import load_balancing_loss_func
 from transformers.utils.generic import can_return_tuple
 
-from hf_cqsa.arguments import STRETCHES, require_tokens
+from hf_cqsa.arguments import IGNORED, STRETCHES, kept_states, require_tokens
 from hf_cqsa.compat import CACHE, is_checkpointing, make_countable
 from hf_cqsa.distributed import torch_context
 from hf_cqsa.distributed.calls import prepare_head, refuse_classifier, splittable
@@ -70,8 +70,7 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
             **{CACHE: past_key_values if cache is None else cache},
             **kwargs,
         )
-        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits, loss, aux_loss = self.lm_head(outputs.last_hidden_state[:, kept]), None, None
+        logits, loss, aux_loss = self.lm_head(kept_states(outputs.last_hidden_state, logits_to_keep)), None, None
         if outputs.router_logits:
             aux_loss = self._balancing_loss(
                 outputs.router_logits, outputs.last_hidden_state, attention_mask, kwargs.get(STRETCHES)
@@ -141,14 +140,18 @@ class CQSAHybridForCausalLM(CQSAHybridPreTrainedModel, GenerationMixin):
 
 
 def _share_of_step(
-    labels: Tensor, num_items_in_batch: Tensor | int | None = None, shift_labels: Tensor | None = None, **_: Any
+    labels: Tensor,
+    num_items_in_batch: Tensor | int | None = None,
+    shift_labels: Tensor | None = None,
+    ignore_index: int = IGNORED,
+    **_: Any,
 ) -> Tensor | float:
     """This batch's part of an accumulated step. Trainer sums such losses, and does not average them."""
     if num_items_in_batch is None:
         return 1.0
     targets = labels[..., 1:] if shift_labels is None else shift_labels
     # The count is zero without targets, and may be a fraction on a rank that has part of a sequence.
-    return (targets != -100).sum() / torch.as_tensor(num_items_in_batch, device=targets.device).clamp(min=1e-6)
+    return (targets != ignore_index).sum() / torch.as_tensor(num_items_in_batch, device=targets.device).clamp(min=1e-6)
 
 
 class CQSAHybridForSequenceClassification(GenericForSequenceClassification, CQSAHybridPreTrainedModel):

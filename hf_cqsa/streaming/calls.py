@@ -11,9 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.masking_utils import find_packed_sequence_indices
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
-from hf_cqsa.arguments import STRETCHES, by_keyword, given_tokens
+from hf_cqsa.arguments import STRETCHES, by_keyword, given_tokens, kept_count
+from hf_cqsa.compat import CACHE_NAMES
 from hf_cqsa.modules import overridden
 from hf_cqsa.ranks import fsdp
 from hf_cqsa.streaming.cache import GrowingLayer
@@ -38,8 +40,8 @@ def _call_head(model: PreTrainedModel, forward: Callable[..., Any], kwargs: dict
     if not (length := _length_if_long(model.base_model, kwargs)):
         return forward(**kwargs)
     keep, delivered = kwargs.get("logits_to_keep", 0), []
-    keep, n_logits = (keep, min(keep or length, length)) if isinstance(keep, int) else (0, len(keep))
-    labels = kwargs.get("labels") if n_logits == length and model.loss_function is ForCausalLMLoss else None
+    n_logits, counts = kept_count(keep, length), isinstance(keep, int)
+    labels = kwargs.get("labels") if counts and n_logits == length and model.loss_function is ForCausalLMLoss else None
     with contextlib.ExitStack() as stack:
 
         def deliver(loss: Tensor, with_logits: bool) -> None:
@@ -47,7 +49,7 @@ def _call_head(model: PreTrainedModel, forward: Callable[..., Any], kwargs: dict
             stack.enter_context(overridden(model, _loss_function=lambda *_, **__: loss.clone()))
             delivered.append(with_logits)
 
-        head = Head(model, forward, keep, n_logits, labels, deliver)
+        head = Head(model, forward, keep if counts else 0, n_logits, labels, deliver)
         output = forward(**kwargs | {"cqsa_head": head, "return_dict": True})
     if not all(delivered):
         output["logits"] = LogitsNotKept()
@@ -65,6 +67,8 @@ def call_backbone(backbone: PreTrainedModel, forward: Callable[..., Any], *args:
 
 
 def _call_backbone(backbone: PreTrainedModel, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    if settings_of(backbone) is not None and _cache_would_join_documents(kwargs):
+        kwargs = kwargs | {"use_cache": False}
     request = Request(backbone, kwargs.pop("cqsa_head", None), kwargs, _mesh(backbone))
     if _length_if_long(backbone, kwargs) or _starts_a_capped_cache(request):
         output = (torch.compiler.disable(stream) if torch.compiler.is_compiling() else stream)(request, forward)
@@ -104,6 +108,17 @@ def _length_if_long(backbone: PreTrainedModel, kwargs: dict[str, Any]) -> int:
         return length  # another rank's may be long
     many_rows = length > FORCED_SEGMENT and batch * length > MIN_SEGMENT
     return length if many_rows or length > (settings.segment_tokens or MIN_SEGMENT) else 0
+
+
+def _cache_would_join_documents(kwargs: dict[str, Any]) -> bool:
+    """A stock model overlooks packing once it makes a cache. A streamed step makes none, and a whole one must agree."""
+    if kwargs.get("position_ids") is None or any(
+        kwargs.get(name) is not None for name in ("attention_mask", *CACHE_NAMES)
+    ):
+        return False
+    if kwargs.get("use_cache") and not torch.is_grad_enabled():
+        return False
+    return find_packed_sequence_indices(kwargs["position_ids"]) is not None
 
 
 def _mesh(backbone: PreTrainedModel) -> DeviceMesh | None:

@@ -1,5 +1,7 @@
 import itertools
+import pickle
 import random
+import sys
 from collections import Counter
 
 import pytest
@@ -93,7 +95,7 @@ def test_a_refusal_names_the_smallest_budget_that_works(grad, where):
     q = meta(5000, requires_grad=grad)
     with pytest.raises(ValueError, match=r"minimum of \d+ bytes") as refusal:
         hf_cqsa.plan(q, q, q, memory_budget=100, device=where)
-    minimum = refusal.value.minimum
+    minimum = pickle.loads(pickle.dumps(refusal.value)).minimum
     assert hf_cqsa.plan(q, q, q, memory_budget=minimum, device=where).peak_device_bytes == minimum
     with pytest.raises(ValueError, match=str(minimum)):
         hf_cqsa.plan(q, q, q, memory_budget=minimum - 1, device=where)
@@ -146,6 +148,8 @@ def test_sizes(text, size):
         *(("scale", {"scale": value}) for value in (torch.nan, torch.inf, "lots")),
         *(("softcap", {"softcap": value}) for value in (0, torch.nan, torch.inf)),
         ("depth", {"depth": 1.5}),
+        ("quorum_size", {"quorum_size": 7.0}),
+        ("scale gets no gradient", {"scale": torch.ones((), requires_grad=True)}),
         ("sinks", {"sinks": torch.ones(3)}),
         ("seq_idx", {"seq_idx": torch.ones(83)}),
         ("out must have", {"out": torch.ones(2, 4, 83, 23)}),
@@ -155,6 +159,12 @@ def test_sizes(text, size):
 def test_a_bad_argument_is_named(message, arguments):
     with pytest.raises((ValueError, TypeError), match=message):
         hf_cqsa.attention(**qkv("cpu", torch.float32) | {"enable_gqa": True} | arguments)
+
+
+@pytest.mark.parametrize("window", [2**62, sys.maxsize, 10**30])
+def test_an_endless_window_hides_nothing(window, device):
+    inputs = qkv(device, torch.float32) | {"enable_gqa": True, "softcap": 30.0}
+    assert torch.equal(hf_cqsa.attention(**inputs, window=window), hf_cqsa.attention(**inputs))
 
 
 def test_out_may_not_overwrite_an_input():

@@ -50,6 +50,12 @@ def test_accumulation_does_not_multiply_the_balancing_loss():
     assert_same(4 * model(ids, labels=ids, num_items_in_batch=4 * 11).loss, model(ids, labels=ids).loss)
 
 
+def test_the_balancing_loss_follows_ignore_index():
+    model, ids = hybrid(num_experts=4, router_aux_loss_coef=10).train(), token_ids("cpu", 1, 12)
+    calls = ({"labels": ids.where(torch.arange(12) > 7, value), "ignore_index": value} for value in (-100, -1))
+    assert_same(*(model(ids, num_items_in_batch=8, **call).loss for call in calls))
+
+
 def test_a_batch_of_padding_adds_nothing():
     model, ids = hybrid(num_experts=4).train(), token_ids("cpu", 1, 12)
     loss = model(ids, attention_mask=ids * 0, labels=ids * 0 - 100, num_items_in_batch=5).loss

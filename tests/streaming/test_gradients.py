@@ -79,6 +79,36 @@ def test_packed_documents(family, marking, device):
     assert_same_step(pair(build(family, device)), **labelled(device, 1), **packing)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("segment_tokens", [8, 64], ids=["streamed", "whole"])
+def test_packed_documents_stay_apart_whether_or_not_the_call_fits(segment_tokens, grad):
+    (streamed, stock), inputs = pair(build("llama"), segment_tokens), labelled("cpu", 1)
+    inputs["position_ids"] = torch.arange(37)[None] % 20
+    with torch.set_grad_enabled(grad):
+        assert_same(streamed(**inputs).loss, stock(**inputs, use_cache=False).loss)
+
+
+@pytest.mark.parametrize("family", ["llama", "window"])
+def test_the_outer_bounds_of_sequences_may_be_left_out(family):
+    model, ids = build(family), token_ids("cpu", 1, 16)
+    results = [model(ids, cu_seq_lens_q=torch.tensor(ends), use_cache=False).logits for ends in ([0, 7, 16], [7])]
+    assert_same(*results)
+
+
+def test_flat_labels_and_chosen_positions_give_the_same_loss():
+    models, inputs = pair(build("window")), labelled("cpu", 2)
+    assert_same_step(models, **inputs, shift_labels=inputs["labels"].flatten())
+    assert_same_step(models, **inputs, logits_to_keep=torch.arange(37).flip(0))
+
+
+def test_each_row_may_keep_logits_of_its_own():
+    models, ids = pair(build("window")), token_ids("cpu", 2, 37)
+    every, places = models[1](ids).logits, torch.tensor([[3, 5, 36], [0, 9, 10]])
+    for model in models:
+        assert_same(model(ids, logits_to_keep=places).logits, every[torch.arange(2)[:, None], places])
+        assert_same(model(ids, logits_to_keep=ids % 2 == 0).logits, every[ids % 2 == 0])
+
+
 @pytest.mark.parametrize("family", ["llama", "window"])
 @pytest.mark.parametrize("streams_first", [False, True])
 def test_lora_before_or_after(family, streams_first, device, stream_plans):
