@@ -171,4 +171,4 @@ def error():
 
 
 if __name__ == "__main__":
-    command_line(host, host_backward, peer, sixteen_million, resident, short, kernel, planning, billion, error)
+    command_line(host, host_backward, sixteen_million, resident, short, kernel, planning, billion, error, peer)

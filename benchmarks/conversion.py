@@ -1,6 +1,10 @@
-"""Conversions beside their teacher and their controls. TEXT names the file to measure on; SOURCE, another teacher."""
+"""Conversions beside their teacher and their controls.
+
+TEXT names the file to measure on. SOURCE and CHAT_SOURCE name other teachers.
+"""
 
 import os
+import sys
 import tempfile
 import time
 from fractions import Fraction
@@ -10,7 +14,7 @@ from unittest.mock import patch
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cqsa_conversion import stages
+from cqsa_conversion import choice, stages
 from cqsa_conversion.convert import convert
 from cqsa_conversion.recipe import DEFAULT_TOKENS
 from cqsa_conversion.training import rates
@@ -18,11 +22,15 @@ from harness import command_line, peak_gib, report
 from hf_cqsa.hybrid.mixer import random_a_log, random_dt_bias
 from random_models import CONFIGS, SOURCE, build
 
-CHAT_SOURCE = os.environ.get("SOURCE", "HuggingFaceTB/SmolLM2-360M-Instruct")
+CHAT_SOURCE = os.environ.get("CHAT_SOURCE", "HuggingFaceTB/SmolLM2-360M-Instruct")
 QUESTIONS = ("What is the capital of France?", "Give me three tips for sleeping better.", "Write a haiku about rain.")
 
 
 def converted(name, target, source=SOURCE, then=None, **options):
+    if "TEXT" not in os.environ:
+        sys.exit("Set TEXT to the file to measure on.")
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         result = convert(source, Path(folder, "hybrid"), eval_data=[os.environ["TEXT"]], **options)
@@ -68,17 +76,26 @@ def window_only():
 
 
 def usual_recipe():
-    """Copied projections with Mamba-2's own initialisation around them, evenly spaced attention, and KL alone."""
+    """Copied projections with Mamba-2's own initialisation around them, evenly spaced attention, and no alignment.
+
+    The text, its drills and the rates are ours.
+    """
 
     def initialise(probe, index, floor):
         mixer = probe.student.layers[index].mamba
         mixer.in_proj.weight[: mixer.shape.inner].normal_(0, mixer.in_proj.in_features**-0.5)
         mixer.A_log.copy_(random_a_log(mixer.A_log))
         mixer.dt_bias.copy_(random_dt_bias(mixer.dt_bias))
+        mixer.conv1d.weight.uniform_(-0.5, 0.5)
+        mixer.conv1d.bias.zero_()
+        mixer.D.fill_(1)
         mixer.norm.weight.fill_(1)
 
     with patch.multiple(stages, calibrate=initialise, ALIGNMENT_SHARE=0):
         converted("usual recipe", "control", window=0, attention_layers=range(3, 30, 4))
+
+
+def half_the_tokens():
     converted("no window, half the tokens", "the usual recipe's quality", window=0, tokens=DEFAULT_TOKENS // 2)
 
 
@@ -95,13 +112,19 @@ def chat():
 
 
 def eight_billion():
-    """Random weights, for a few steps of the full size."""
-    with tempfile.TemporaryDirectory() as source, patch("cqsa_conversion.text.curriculum.FEWEST_STEPS", 1):
+    """Random weights, for a few steps and trials of the full size. It needs 80 GiB in the temporary folder."""
+    with (
+        tempfile.TemporaryDirectory() as source,
+        patch("cqsa_conversion.text.curriculum.FEWEST_STEPS", 1),
+        patch.multiple(choice, FULL_ROUNDS=0, SHORTLIST=2),
+        patch.object(stages, "swap_layers", lambda _, kept: kept),
+    ):
         build(CONFIGS["llama"]()).save_pretrained(source)
         AutoTokenizer.from_pretrained(SOURCE).save_pretrained(source)
-        torch.cuda.reset_peak_memory_stats()
         converted("8B", "fits in 80 GB", source, tokens=8 * 2**15, trials=1)
 
 
 if __name__ == "__main__":
-    command_line(default, untrained, four_layers, no_window, window_only, usual_recipe, chat, eight_billion)
+    command_line(
+        default, untrained, four_layers, no_window, window_only, usual_recipe, half_the_tokens, chat, eight_billion
+    )

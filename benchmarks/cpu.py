@@ -1,4 +1,4 @@
-"""Start-up, and speed and growth on a CPU, in fp32. Run it with OMP_NUM_THREADS=1: the times are process CPU time."""
+"""Start-up, and speed and growth on a CPU, in fp32. The times are process CPU time, on one thread."""
 
 import itertools
 import os
@@ -19,10 +19,10 @@ import hf_cqsa
 from cqsa_conversion.cli import app
 from cqsa_conversion.text.writing import EachToken
 from harness import command_line, report, with_backward
+from random_models import KEPT_LAYERS, SOURCE
 
 peak_bytes = runpy.run_path(str(Path(__file__).parents[1] / "tests/probes.py"))["peak_bytes"]
 
-TEACHER, ATTENTION_LAYERS = "HuggingFaceTB/SmolLM2-135M", "2,15,17,18,20,21,23"
 COMMAND = [sys.executable, "-m", "cqsa_conversion.cli"]
 COMMON = {"vocab_size": 1000, "num_hidden_layers": 2, "eos_token_id": None, "pad_token_id": 0}
 NARROW = COMMON | {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -124,9 +124,9 @@ def token_ms(model, ids):
 
 def decode():
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--tokens", "0", "--trials", "0", "--attention-layers", ATTENTION_LAYERS]
-        subprocess.run([*COMMAND, "convert", TEACHER, folder, *options], check=True, capture_output=True)
-        loaded = [AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (TEACHER, folder)]
+        options = ["--tokens", "0", "--trials", "0", "--attention-layers", ",".join(map(str, KEPT_LAYERS))]
+        subprocess.run([*COMMAND, "convert", SOURCE, folder, *options], check=True, capture_output=True)
+        loaded = [AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (SOURCE, folder)]
     for tokens in (32, 512, 2048):
         ids = torch.randint(1, 1000, (1, tokens))
         times = [token_ms(model, ids) for model in loaded * 2]
@@ -171,4 +171,6 @@ def growth():
 
 
 if __name__ == "__main__":
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that it starts
+    torch.set_num_threads(1)
     command_line(start, attention, models, decode, growth)

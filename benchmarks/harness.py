@@ -92,15 +92,19 @@ def command_line(*sections):
     by_name = {section.__name__: section for section in sections}
 
     def main(names: list[str] = typer.Argument(None, help=" ".join(by_name)), save: Path | None = None):  # noqa: B008
+        if unknown := set(names or ()) - by_name.keys():
+            raise typer.BadParameter(f"There is no section {unknown}. Choose from {', '.join(by_name)}.")
         versions = {module.__name__: module.__version__ for module in (torch, triton, transformers)}
         setup = {"gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None} | versions
         print(setup)
         for name in names or by_name:
             torch.manual_seed(0)
-            by_name[name]()
+            try:
+                by_name[name]()
+            finally:
+                if save:
+                    save.write_text(json.dumps(setup | {"results": ROWS}, indent=1))
             gc.collect()
             torch.cuda.empty_cache()
-            if save:
-                save.write_text(json.dumps(setup | {"results": ROWS}, indent=1))
 
     typer.run(main)

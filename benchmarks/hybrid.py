@@ -10,7 +10,7 @@ from cqsa_conversion.evaluation.measures import cache_bytes
 from cqsa_conversion.weights import hybrid_config
 from harness import GIB, command_line, in_new_process, peak_gib, report, seconds
 from hf_cqsa.compat import CACHE
-from random_models import CONFIGS, SMOLLM2_135M, build, prompt, timed_generate, training_step, with_lora
+from random_models import CONFIGS, KEPT_LAYERS, SMOLLM2_135M, build, prompt, timed_generate, training_step, with_lora
 
 LONG = 2**17
 
@@ -48,7 +48,7 @@ def decode():
 
 def small():
     teacher = LlamaConfig(**SMOLLM2_135M)
-    for name, config in (("teacher", teacher), ("converted", hybrid_config(teacher, [2, 15, 17, 18, 20, 21, 23], 64))):
+    for name, config in (("teacher", teacher), ("converted", hybrid_config(teacher, KEPT_LAYERS, 64))):
         unseen, seen = short_decode(build(config), new_tokens(name))
         report(f"135M {name} at 1K, ms a token", "4x the teacher", new_lengths=unseen, known_lengths=seen)
 

@@ -29,6 +29,8 @@ SMOLLM2_135M = LLAMA_8B | {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
+# Those that its conversion without training chooses.
+KEPT_LAYERS = [2, 15, 17, 18, 20, 21, 23]
 SMOLLM2_360M = SMOLLM2_135M | {
     "hidden_size": 960,
     "intermediate_size": 2560,

@@ -25,7 +25,7 @@ def main(out: Path, scripts: Annotated[list[str] | None, typer.Argument(help=HEL
             failed.append(script)
     draw(out)
     if failed:
-        sys.exit(f"These did not finish: {', '.join(failed)}. The sections before each failure are saved.")
+        sys.exit(f"These did not finish: {', '.join(failed)}. What came before each failure is saved.")
 
 
 if __name__ == "__main__":

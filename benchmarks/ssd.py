@@ -106,7 +106,7 @@ def peer_mixer(shape, projected, *tensors):
 
 def mixer():
     for shape, length in ((LARGE, 2**15), (HYBRID_8B, 2**14)):
-        projected = random(1, length, shape.inner + shape.channels + shape.heads)
+        projected = random(1, length, shape.projected)
         inputs = [x.requires_grad_() for x in (projected, *mixer_parameters(shape))]
         figures = {}
         for name, function in (
@@ -123,7 +123,7 @@ def decode():
     source = random(2**29)
     bandwidth = 2 * source.nbytes / device_ms(partial(torch.empty_like(source).copy_, source))
     for shape in (LARGE, HYBRID_8B):
-        parameters, projected = mixer_parameters(shape), random(64, 1, shape.inner + shape.channels + shape.heads)
+        parameters, projected = mixer_parameters(shape), random(64, 1, shape.projected)
         history, state = random(64, 3, shape.channels), random(64, shape.heads, shape.head_dim, shape.state).float()
         ms = do_bench_cudagraph(partial(step, projected, parameters, shape, history, state), return_mode="median")
         share = (2 * state.nbytes + 2 * history.nbytes + projected.nbytes) / ms / bandwidth

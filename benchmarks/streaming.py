@@ -88,7 +88,8 @@ def llama_32k():
         streamed_step("llama", model, step, 32 * K, half, "0.9x the speed in half the memory")
 
 
-def million_prompt(tokens=K * K):
+def million_prompt():
+    tokens = K * K
     model, source = build(CONFIGS["hybrid"]()), torch.empty(2**28, dtype=torch.uint8, pin_memory=True)
     link = source.nbytes / device_ms(partial(source.to, "cuda", non_blocking=True))
     # A small cap first, so that the kernels for spilled keys are compiled.

@@ -15,9 +15,11 @@ from cqsa_conversion.recipe import DEFAULT_RATIO, DEFAULT_TOKENS, DEFAULT_WINDOW
 
 DATA = "a text, JSON Lines, CSV or Parquet file, or a Hub data set. Repeat it for several."
 Column = Annotated[str | None, typer.Option(help="The data's column.  [default: text or messages]")]
-Trials = Annotated[int | None, typer.Option(help="Recall trials for each length.  [default: 100; on a CPU 5]")]
+Trials = Annotated[int | None, typer.Option(help="Recall trials for each figure.  [default: 100; on a CPU 5]")]
 Device = Annotated[str | None, typer.Option(help="Where to work.  [default: a GPU if there is one]")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Let the tokenizer run its own code.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let a tokenizer or an imported model run its own code.")
+]
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 

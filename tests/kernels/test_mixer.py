@@ -12,7 +12,7 @@ SHAPE = Shape(heads=6, head_dim=24, groups=2, state=20, eps=1e-5)
 
 def mixer_inputs(device, dtype, shape=SHAPE, batch=2, length=70, width=4):
     """Groups differ widely in scale, so that a norm across them would show."""
-    projected = torch.randn(batch, length, shape.inner + shape.channels + shape.heads)
+    projected = torch.randn(batch, length, shape.projected)
     projected[..., : shape.inner // shape.groups] *= 0.05
     narrow = {
         "projected": projected,

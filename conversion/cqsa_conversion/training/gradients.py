@@ -73,7 +73,7 @@ class Replayed:
             run(rows)
         self.graphs, pool = {}, None
         for rows in samples:
-            # They can share memory, as one's gradients are used up before another runs.
+            # They share scratch memory: one's gradients are used up before another runs.
             recording = Recording(rows.ids.device, pool)
             self.graphs[rows.ids.shape], pool = (recording, rows, recording.capture(partial(run, rows))), recording.pool
 

@@ -39,7 +39,7 @@ class Rates(NamedTuple):
 
 ALIGNMENT = Rates(mixer=2e-2, attention=4e-3, rest=0.0)
 DISTILLATION = Rates(mixer=8e-3, attention=2e-3, rest=5e-4)
-# Beyond this, the rest stays frozen and shared with the teacher: training takes 18 bytes a parameter.
+# Beyond this, the rest stays frozen and shared with the teacher, as its optimizer would not fit.
 LARGEST_FULLY_TRAINED = 6e8
 
 
