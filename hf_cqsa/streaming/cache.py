@@ -31,6 +31,7 @@ class GrowingLayer(DynamicLayer):
         self.closed: list[Block] = []
         self.resident_tokens, self.block_tokens = sys.maxsize, 0
         self.expected_tokens = 0  # the length that the running call will reach
+        self.reserved_tokens = 0  # the final length, if a caller knows it
         self.host: Host | None = None
         # For the keys and the values: the view that was handed out, and the longer buffer that only this layer fills.
         self.buffers: dict[int, tuple[Tensor, Tensor]] = {}
@@ -96,8 +97,9 @@ class GrowingLayer(DynamicLayer):
         total, size = held + new.shape[2], max(held + new.shape[2], wanted)
         writable = buffer is not None and (torch.is_inference_mode_enabled() or not buffer.is_inference())
         if buffer is None or view is not old or not writable or buffer.shape[2] < size:
+            room = max(size + min(size // 4, SPARE_TOKENS), min(self.reserved_tokens, self._open_tokens()))
             # Zeros, because saving a cache writes whole buffers.
-            buffer = new.new_zeros(*new.shape[:2], size + min(size // 4, SPARE_TOKENS), new.shape[3])
+            buffer = new.new_zeros(*new.shape[:2], room, new.shape[3])
             if held:
                 buffer[:, :, :held] = old
         buffer[:, :, held:total] = new

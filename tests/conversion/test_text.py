@@ -18,6 +18,8 @@ from cqsa_conversion.text.files import read_tokens
 from cqsa_conversion.text.rows import render_chat
 from cqsa_conversion.text.sample import sample_words
 from cqsa_conversion.text.writing import REQUESTS, Writer
+from hf_cqsa.streaming.cache import GrowingLayer
+from streaming_cases import build
 from teachers import character_tokenizer
 from tiny import hybrid
 
@@ -172,6 +174,22 @@ def test_a_stage_ends_on_long_rows_and_uses_all_its_text():
     assert re.fullmatch(r"( \w{4,8})+", answers)
     seen = torch.cat([rows.ids.flatten() for rows in batches])
     assert set(seen[seen >= 1000].tolist()) == set(range(1000, 1064))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "window"])
+def test_writing_allocates_its_cache_once(family, device, monkeypatch):
+    writer, sizes, update = Writer(build(family, device), TOKENIZER, 40), set(), GrowingLayer.update
+
+    def noting(layer, *args, **kwargs):
+        keys, values = update(layer, *args, **kwargs)
+        sizes.add(keys.untyped_storage().nbytes())
+        return keys, values
+
+    monkeypatch.setattr(GrowingLayer, "update", noting)
+    text = writer.prose(3, "seed")
+    assert len(sizes) == (family != "mistral")  # a sliding window does not grow
+    monkeypatch.setattr(writer, "_cache", lambda: None)
+    assert torch.equal(text, writer.prose(3, "seed"))
 
 
 def test_a_chat_model_writes_prose_chats_and_answers_about_passages(device):

@@ -9,12 +9,14 @@ from functools import partial
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase, StoppingCriteria
 
 from cqsa_conversion.devices import working_bytes
 from cqsa_conversion.progress import bar
 from cqsa_conversion.text.rows import encode, opening, render_chat
 from cqsa_conversion.text.sample import sample_words
+from hf_cqsa.compat import CACHE
+from hf_cqsa.streaming.cache import growing_layers
 from hf_cqsa.streaming.footprint import Footprint
 from hf_cqsa.streaming.planner import MIN_SEGMENT
 
@@ -112,9 +114,17 @@ class Writer:
                     temperature=self.temperature,
                     top_k=0,
                     stopping_criteria=[EachToken(lambda ids: progress.update(len(ids)))],
+                    **{CACHE: self._cache()},
                 )
                 written.append(ids.int().cpu())
         return torch.cat(written)
+
+    def _cache(self) -> DynamicCache:
+        """At its final size. The allocator would keep the outgrown buffers, until the GPU had no room for others."""
+        cache = DynamicCache(config=self.model.config)
+        for layer in growing_layers(cache):
+            layer.reserved_tokens = self.row_tokens
+        return cache
 
 
 class EachToken(StoppingCriteria):
