@@ -125,7 +125,7 @@ def test_a_hub_name_is_streamed(monkeypatch):
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "Line 2"),
         ("a.jsonl", b'{"text": 5}', "int where text"),
         ("a.jsonl", b'{"messages": [{"from": "human"}]}', "role and a content"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-9], "cannot be read"),
         ("a.jsonl.xz", b"\xfd7zXZ\0" + bytes(40), "cannot be read"),
         ("a.csv", b'messages\n"[{}]"', "chats as strings"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "not text"),
