@@ -143,7 +143,7 @@ def commands():
     with tempfile.TemporaryDirectory() as folder:
         for name, arguments in {
             "--help": ["--help"],
-            "plan": ["plan", SOURCE, "--tokens", "3000000", "--train"],
+            "plan": ["plan", SOURCE, "--tokens", "3000000", "--train", "--host-memory", "1000GiB"],
             "convert, untrained": ["convert", SOURCE, f"{folder}/hybrid", "--tokens", "0", "--window", "0"],
             "evaluate": ["evaluate", f"{folder}/hybrid", "--teacher", SOURCE],
             "export": ["export", f"{folder}/hybrid", f"{folder}/stock"],
