@@ -15,7 +15,6 @@ from transformers.masking_utils import find_packed_sequence_indices
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from hf_cqsa.arguments import STRETCHES, by_keyword, given_tokens, kept_count
-from hf_cqsa.compat import CACHE_NAMES
 from hf_cqsa.modules import overridden
 from hf_cqsa.ranks import fsdp
 from hf_cqsa.streaming.cache import GrowingLayer
@@ -67,9 +66,9 @@ def call_backbone(backbone: PreTrainedModel, forward: Callable[..., Any], *args:
 
 
 def _call_backbone(backbone: PreTrainedModel, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-    if settings_of(backbone) is not None and _cache_would_join_documents(kwargs):
-        kwargs = kwargs | {"use_cache": False}
     request = Request(backbone, kwargs.pop("cqsa_head", None), kwargs, _mesh(backbone))
+    if settings_of(backbone) is not None and _cache_would_join_documents(request):
+        kwargs["use_cache"] = False
     if _length_if_long(backbone, kwargs) or _starts_a_capped_cache(request):
         output = (torch.compiler.disable(stream) if torch.compiler.is_compiling() else stream)(request, forward)
         if output is not None:
@@ -110,11 +109,10 @@ def _length_if_long(backbone: PreTrainedModel, kwargs: dict[str, Any]) -> int:
     return length if many_rows or length > (settings.segment_tokens or MIN_SEGMENT) else 0
 
 
-def _cache_would_join_documents(kwargs: dict[str, Any]) -> bool:
+def _cache_would_join_documents(request: Request) -> bool:
     """A stock model overlooks packing once it makes a cache. A streamed step makes none, and a whole one must agree."""
-    if kwargs.get("position_ids") is None or any(
-        kwargs.get(name) is not None for name in ("attention_mask", *CACHE_NAMES)
-    ):
+    kwargs = request.kwargs
+    if kwargs.get("position_ids") is None or kwargs.get("attention_mask") is not None or request.cache is not None:
         return False
     if kwargs.get("use_cache") and not torch.is_grad_enabled():
         return False

@@ -1,6 +1,5 @@
 """The language-model head of a streamed call. The loss takes the logits a chunk at a time."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -31,10 +30,10 @@ def chunked_loss(head: Head, chunk_tokens: int, kwargs: dict[str, Any]) -> Calla
     forward, ignored, vocab = head.forward, kwargs.get("ignore_index", IGNORED), head.model.config.vocab_size
     targets, count = kwargs.get("shift_labels"), kwargs.get("num_items_in_batch")
     targets = targets_of(head.labels, ignored) if targets is None else targets
-    if targets.dim() == 1:  # the stock loss flattens them in any case
-        targets = targets.view(-1, math.gcd(len(targets), head.n_logits))
-    if targets.shape[1] != head.n_logits:
-        raise ValueError(f"labels must have one entry for each of the {head.n_logits} tokens; got {targets.shape[1]}.")
+    if targets.dim() == 1 and len(targets) % head.n_logits == 0:  # the stock loss flattens them in any case
+        targets = targets.view(-1, head.n_logits)
+    if targets.dim() == 1 or targets.shape[1] != head.n_logits:
+        raise ValueError(f"labels must have one entry for each of the {head.n_logits} tokens; got {targets.shape[-1]}.")
     count = (targets != ignored).sum() if count is None else count
 
     def of_chunk(hidden_states: Tensor, targets: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class Recording:
                 self.nbytes = max(torch.cuda.memory_reserved(self.device) - reserved, 0)
 
     def gap(self, function: Callable[..., tuple], *results: Tensor) -> tuple[Tensor, ...]:
-        """Inputs `function` at this point of each replay, with the replay's keywords, and put its results in these."""
+        """Call `function` at this point of each replay, with the replay's keywords, and put its results in these."""
         self.graphs[-1].capture_end()
         self.gaps.append((function, results))
         self._begin()
