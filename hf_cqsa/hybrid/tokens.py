@@ -33,7 +33,10 @@ class Piece(NamedTuple):
 
     def gather(self, x: Tensor) -> Tensor:
         """The piece's part of x [batch or 1, tokens, width], real tokens first."""
-        x = x[:, self.start : self.stop] if self.past is None else x.reshape(-1, self.stop, x.shape[2])
+        if self.past is not None:
+            x = x.reshape(-1, self.stop, x.shape[2])
+        elif self.stop - self.start < x.shape[1]:
+            x = x[:, self.start : self.stop]
         return x if self.order is None else x.take_along_dim(self.order[..., None], 1)
 
     def scatter(self, x: Tensor) -> Tensor:
@@ -42,14 +45,13 @@ class Piece(NamedTuple):
 
     def latest(self, history: Tensor | None, x: Tensor, count: int) -> Tensor:
         """The last `count` real tokens of `history` [batch, count, width] followed by x, zeros where there are none."""
+        if self.real is not None or x.shape[1] < count:
+            x = pad(x, (0, 0, count, 0)) if history is None else torch.cat([history.to(x.dtype), x], 1)
         if self.real is None:
-            x = x[:, max(x.shape[1] - count, 0) :]
-        joined = pad(x, (0, 0, count, 0)) if history is None else torch.cat([history.to(x.dtype), x], 1)
-        if self.real is None:
-            latest = joined[:, x.shape[1] :]
+            latest = x[:, x.shape[1] - count :].clone()  # a view would keep all of x alive
         else:
             places = self.real.sum(1, keepdim=True) + torch.arange(count, device=x.device)
-            latest = joined.take_along_dim(places[..., None], 1)
+            latest = x.take_along_dim(places[..., None], 1)
         if self.last_document is None:
             return latest
         return latest.masked_fill((torch.arange(count, 0, -1, device=x.device) > self.last_document)[..., None], 0)

@@ -52,7 +52,7 @@ def _with_past(new: Tensor, piece: Piece, state: State | None) -> Tensor:
 
 def _advanced(new: Tensor, ring: Ring, stored: Tensor | None) -> tuple[Tensor, Tensor]:
     """Those keys, and the state after `new`."""
-    arriving = new if new.shape[1] == 1 else new.take_along_dim(ring.sources, 1)
+    arriving = new if new.shape[1] == 1 else new.gather(1, ring.sources.expand(len(new), -1, new.shape[2]))
     updated = torch.where(ring.renewed, arriving, 0.0 if stored is None else stored)
     keys = new if stored is None else updated
     if stored is not None and ring.recent is not None and ring.late_sinks is not None:

@@ -76,6 +76,16 @@ def ssd_sweep(
         store_state(Final, sequence, channels, state, DIM, STATE)
 
 
+_summarised = set[tuple]()
+
+
+def _is_first(*kind: object) -> bool:
+    """The first call of a kind launches its summary even on an empty grid, so that no later length has to compile."""
+    first = kind not in _summarised
+    _summarised.add(kind)
+    return first
+
+
 def sweep(
     x: Tensor, B: Tensor, factors: Tensor, config: Config, initial: Tensor | None, final: Tensor, states: Tensor | None,
     *, y: Tensor | None = None, C: Tensor | None = None, D: Tensor | None = None, documents: Tensor | None = None,
@@ -106,9 +116,8 @@ def sweep(
             summarise, num_warps=how.warps, num_stages=how.stages,
         )  # fmt: skip
 
-    if few:
-        # Segments run side by side, so each first sums up what it does to a zero state. With one segment the grid is
-        # empty, and the launch only makes sure that no later length has to compile.
+    # Segments run side by side, so each first sums up what it does to a zero state.
+    if few and (segments > 1 or _is_first(x.device, x.dtype, heads, dim, B.shape[1], state, y is None)):
         launch(segments - 1, launches.states, *[None] * 10, summarise=True)
     crowded = few or programs > hardware(x.device).processors
     how = launches.states if y is None else launches.crowded_outputs if crowded else launches.outputs
