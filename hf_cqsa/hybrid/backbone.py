@@ -62,7 +62,7 @@ class CQSAHybridPreTrainedModel(InstalledCode, PreTrainedModel):
         if source is not None and not kwargs.get("variant"):
             check_files(os.path.join(source, kwargs.get("subfolder") or ""))
         model, report = super().from_pretrained(source, *args, **kwargs | {"output_loading_info": True})
-        missing_in_base = vars(model).pop("_missing_in_base")
+        missing_in_base = vars(model).pop("_missing_in_base", ())
         if kwargs.get("output_loading_info"):
             return model, report
         if source is not None:
