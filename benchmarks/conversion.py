@@ -112,16 +112,16 @@ def chat():
 
 
 def eight_billion():
-    """Random weights, for a few steps and trials of the full size. It needs 80 GiB in the temporary folder."""
+    """Random weights, for two full-size steps of each stage and a few trials. It needs 80 GiB in TMPDIR."""
     with (
         tempfile.TemporaryDirectory() as source,
         patch("cqsa_conversion.text.curriculum.FEWEST_STEPS", 1),
         patch.multiple(choice, FULL_ROUNDS=0, SHORTLIST=2),
-        patch.object(stages, "swap_layers", lambda _, kept: kept),
+        patch.multiple(stages, swap_layers=lambda _, kept: kept, ALIGNMENT_SHARE=0.5),
     ):
         build(CONFIGS["llama"]()).save_pretrained(source)
         AutoTokenizer.from_pretrained(SOURCE).save_pretrained(source)
-        converted("8B", "fits in 80 GB", source, tokens=8 * 2**15, trials=1)
+        converted("8B", "fits in 80 GB", source, tokens=4 * 2**15, trials=1)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ class Objective(nn.Module):
 
     def forward(self, rows: Rows) -> Tensor:
         dtype = self.teacher.dtype
-        with torch.autocast(rows.ids.device.type, dtype, enabled=dtype != torch.float32):
+        # Each weight is used once. Cached, an 8B model's casts would take 6 GiB that checkpointing could not free.
+        with torch.autocast(rows.ids.device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
             return self.loss(rows)
 
     def loss(self, rows: Rows) -> Tensor:
