@@ -7,7 +7,7 @@ PINS ?=
 ONLY ?= gpu or not gpu
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-.PHONY: demo test suite upstream lint
+.PHONY: demo test suite upstream sanitize lint
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,13 @@ upstream: $(VENV)/installed
 		$$($(BIN)/python -m pip freeze | grep ^transformers==)
 	tar -xf build/upstream/*.tar.gz -C build/upstream --strip-components 1
 	TRANSFORMERS_TESTS=build/upstream/tests $(PYTEST) -o addopts=--import-mode=importlib tests/upstream.py
+
+# The caching allocator would hide an access beyond a tensor's end, but CUDA graphs and memory counters need it.
+# PyTorch's own kernels have mangled names, and are left out for speed.
+sanitize: $(VENV)/installed
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name-exclude kns=_Z \
+		$(BIN)/python -m pytest -q -m gpu tests/kernels tests/attention/test_exactness.py \
+		-k "not (graph or launching or memory or budget or 32_bits)"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

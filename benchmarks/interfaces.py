@@ -23,7 +23,7 @@ from random_models import DEVICE, DTYPE, SMOLLM2_360M, SOURCE, build, prompt, wi
 ON_GPU = DEVICE == "cuda"
 # Rows and tokens.
 SIZES = [(3, 77), (1, 23_456 if ON_GPU else 1_234)]
-NEW_TOKENS, CALLS = 45, 4
+NEW_TOKENS, CALLS, SHORTEST_SECONDS = 45, 4, 0.3
 
 
 def compare(work, size, times):
@@ -36,7 +36,10 @@ def compare(work, size, times):
 
 
 def repeated(function):
-    return [seconds(function) for _ in range(CALLS)]
+    times = [seconds(function) for _ in range(CALLS)]
+    while sum(times[1:]) < SHORTEST_SECONDS:
+        times.append(seconds(function))
+    return times
 
 
 def compare_functions(work, size, inputs, **functions):
@@ -65,12 +68,12 @@ def ssd():
         compare_functions("ssd", size, inputs, stock=stock, ours=lambda *inputs: hf_cqsa.ssd(*inputs)[0])
 
 
-def compare_models(work, measure):
+def compare_models(work, measure, sizes=SIZES):
     """`measure` takes a model and token ids, and gives the seconds of each call."""
     shape = SMOLLM2_360M | ({} if ON_GPU else {"num_hidden_layers": 8})
     configs = {name: LlamaConfig(**shape, attn_implementation=name) for name in ("sdpa", "cqsa")}
     configs["hybrid"] = hybrid_config(configs["sdpa"], range(3, shape["num_hidden_layers"], 4), 64)
-    for size in SIZES:
+    for size in sizes:
         ids = prompt(size[1], size[0])
         compare(work, size, {name: measure(build(config), ids) for name, config in configs.items()})
 
@@ -78,6 +81,17 @@ def compare_models(work, measure):
 @torch.no_grad()
 def forward():
     compare_models("forward", lambda model, ids: repeated(partial(model, ids, logits_to_keep=1)))
+
+
+@torch.no_grad()
+def compiled_forward():
+    """Short calls as CUDA graphs, the peer's too."""
+
+    def measure(model, ids):
+        compiled = torch.compile(model, mode="reduce-overhead")
+        return repeated(partial(compiled, ids, logits_to_keep=1, use_cache=False))
+
+    compare_models("compiled forward", measure, SIZES[:1])
 
 
 def generate():
@@ -155,4 +169,4 @@ def commands():
 
 
 if __name__ == "__main__":
-    command_line(attention, ssd, forward, generate, text_pipeline, trainer, sft_trainer, commands)
+    command_line(attention, ssd, forward, compiled_forward, generate, text_pipeline, trainer, sft_trainer, commands)
