@@ -33,8 +33,11 @@ def window_bounds(offset: int, window: int | None) -> tuple[int, int]:
 
 def make_spans(bands: list[tuple[Tensor, Tensor]], batch: int, n_queries: int) -> Tensor:
     """A ScoreRule's spans, from each band's starts and stops, which broadcast to [batch, queries]."""
-    bounds = [torch.stack([band[side].expand(batch, n_queries) for band in bands], 1) for side in (0, 1)]
-    return torch.stack(bounds).to(torch.int32)
+    # Not `stack`: on a GPU, torch 2.11's compiler fails to fuse one with clamped positions.
+    spans = bands[0][0].new_empty(2, batch, len(bands), n_queries, dtype=torch.int32)
+    for index, (starts, stops) in enumerate(bands):
+        spans[0, :, index], spans[1, :, index] = starts, stops
+    return spans
 
 
 def document_bounds(ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -140,6 +140,14 @@ def test_a_bad_field_is_named(fields):
         hybrid_config(**fields)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("use_cache", [False, True])
+@torch.no_grad()
+def test_a_prompt_through_windows_compiles(use_cache):
+    model, ids = hybrid("cuda", local_window=64), token_ids("cuda", 3, 77)
+    assert_same(torch.compile(model)(ids, use_cache=use_cache).logits, model(ids).logits)
+
+
 def test_packing_into_a_cache_is_refused_when_compiled_too():
     model = hybrid()
     packed = {"position_ids": torch.tensor([[0, 1, 0, 1]]), CACHE: DynamicCache(config=model.config)}
