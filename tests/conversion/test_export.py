@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -115,6 +117,31 @@ def test_half_precision_keeps_its_bits_and_is_checked_in_fp32(saved, out):
     assert config_of(out)["dtype"] == "bfloat16"
     for name, weight in model.model.layers[0].mamba.state_dict(prefix="model.layers.0.mamba.").items():
         torch.testing.assert_close(stored[name], weight, atol=0, rtol=0)
+
+
+BESIDE_CUDA_PACKAGES = """
+import sys, types
+
+def cuda_only(*args, **kwargs):
+    raise ValueError("a CUDA kernel was called on a CPU")
+
+scans = types.SimpleNamespace(ssd_combined=types.SimpleNamespace(mamba_chunk_scan_combined=cuda_only))
+sys.modules["mamba_ssm"] = types.SimpleNamespace(ops=types.SimpleNamespace(triton=scans), __spec__=None)
+sys.modules["causal_conv1d"] = types.SimpleNamespace(causal_conv1d_fn=cuda_only, __spec__=None)
+
+from cqsa_conversion.stock import export, import_stock
+
+for folder in sys.argv[1:]:
+    print(export(folder, f"{folder}-stock").logit_difference)
+    print(import_stock(f"{folder}-stock", f"{folder}-back").logit_difference)
+"""
+
+
+def test_the_check_runs_with_mamba_ssm_installed(saved, tmp_path):
+    forms = {"bamba": {}, "mamba2": {"layers": "mm", "intermediate_size": 0}}
+    folders = [saved(**fields)[1].rename(tmp_path / name) for name, fields in forms.items()]
+    printed = subprocess.check_output([sys.executable, "-c", BESIDE_CUDA_PACKAGES, *folders], text=True)
+    assert [float(line) < 1e-5 for line in printed.split()] == [True] * 4
 
 
 @pytest.mark.parametrize("fault", [{"rms_norm_eps": 1e-4}, {"rope_parameters": HALF_ROPE}], ids=str)

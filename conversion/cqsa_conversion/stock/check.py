@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from cqsa_conversion import ConversionError
-from cqsa_conversion.stock.releases import normalise_by_group
+from cqsa_conversion.stock.releases import keep_to_pytorch, normalise_by_group
 
 # Positions are spread out, so that RoPE's slow frequencies count too.
 TOKENS, REACH = 80, 8192
@@ -23,6 +23,7 @@ def logit_difference(hybrid: PreTrainedModel, stock: PreTrainedModel) -> float:
         if hasattr(module, "A_log"):
             module.chunk_size = CHUNK
             normalise_by_group(module)
+            keep_to_pytorch(module)
     config = hybrid.config
     ids = torch.randint(config.vocab_size, (1, TOKENS), generator=torch.Generator().manual_seed(0))
     positions = torch.arange(TOKENS)[None] * max(min(config.max_position_embeddings, REACH) // TOKENS, 1)

@@ -1,9 +1,12 @@
-"""Older releases of Transformers normalise a mixer's whole width, where Mamba-2 normalises each group.
+"""The faults of older releases of Transformers.
 
-They give wrong logits for several groups, and say nothing.
+They normalise a mixer's whole width, where Mamba-2 normalises each group, and so give wrong logits without a word.
+They also call the CUDA kernels of `mamba_ssm` and `causal_conv1d` on a CPU, if those are installed.
 """
 
+import inspect
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,6 +15,7 @@ from transformers.utils import CONFIG_NAME
 from cqsa_conversion.saving import write_json
 
 FIRST_WITH_GROUPED_NORM = "5.23.0"
+REPLACED_BY_CUDA = {"causal_conv1d_fn", "mamba2_chunk_scan"}
 
 
 def shut_out_older_releases(folder: Path, fields: dict[str, Any]) -> None:
@@ -41,3 +45,12 @@ def normalise_by_group(mixer: Any) -> None:
     """Make one stock mixer compute what later releases do, so that it can serve as a reference."""
     if mixer.n_groups > 1 and not hasattr(mixer.norm, "group_size"):
         mixer.norm = _NormByGroup(mixer.norm, mixer.n_groups)
+
+
+def keep_to_pytorch(mixer: Any) -> None:
+    """Give one stock mixer a `forward` that finds the plain functions. Other models in the process keep theirs."""
+    forward = inspect.unwrap(type(mixer).forward)
+    names = forward.__globals__
+    plain = {name: inspect.unwrap(names[name]) for name in REPLACED_BY_CUDA & names.keys()}
+    rebound = FunctionType(forward.__code__, names | plain, argdefs=forward.__defaults__, closure=forward.__closure__)
+    mixer.forward = MethodType(rebound, mixer)
