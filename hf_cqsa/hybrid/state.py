@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from hf_cqsa.compat import length_counters
+from hf_cqsa.hybrid.fence import fenced, needs_fence
 from hf_cqsa.streaming.segment import Segment
 
 
@@ -38,7 +39,7 @@ class LayerState:
         """Record the real tokens so far, as [batch, length]. The cache takes its own length from this call."""
         if not (torch.compiler.is_compiling() or torch.is_inference_mode_enabled()):
             self._leave_inference_mode()
-        self.cache.update_conv_state(running_total[:, None], self.layer, conv_kernel_size=1)
+        self.cache.update_conv_state(fenced(running_total[:, None]), self.layer, conv_kernel_size=1)
 
     def _leave_inference_mode(self) -> None:
         """What was stored under `torch.inference_mode` cannot be updated in place outside it."""
@@ -55,10 +56,11 @@ class LayerState:
 
     def writable_in_place(self) -> bool:
         """Whether `read` gives the cache's own tensors, and nothing will want their old values."""
-        return not (torch.is_grad_enabled() or self.cache.layers[self.layer].record_past)
+        layer = self.cache.layers[self.layer]
+        return not (torch.is_grad_enabled() or layer.record_past or needs_fence(layer.conv_states[0]))
 
     def write(self, slot: Slot, state: Tensor) -> None:
-        self.cache.update_recurrent_state(state.contiguous(), self.layer, int(slot))
+        self.cache.update_recurrent_state(fenced(state.contiguous()), self.layer, int(slot))
 
 
 class CarriedState:

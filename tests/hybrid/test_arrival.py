@@ -228,6 +228,15 @@ def test_gradients_flow_through_the_cache(device):
     assert_same(*(torch.autograd.grad(logits, parameters, weights) for logits in (split, whole)))
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="slow, and later compilers keep the order")
+@torch.no_grad()
+def test_a_compiled_call_reads_the_cache_before_it_writes():
+    model, ids = hybrid("cpu", "ma"), token_ids("cpu", 3, 86)
+    cache = DynamicCache(config=model.config)
+    model(ids[:, :77], **{CACHE: cache})
+    assert_same(torch.compile(model)(ids[:, 77:], **{CACHE: cache}).logits, model(ids).logits[:, 77:])
+
+
 def test_a_compiled_decode_step(model):
     torch._dynamo.reset()
     ids, mask = (x[:2] for x in padded_rows(model.device))
