@@ -10,7 +10,7 @@ _FORGETS_ORDER = torch.__version__ < "2.13"
 
 
 def needs_fence(x: Tensor) -> bool:
-    return _FORGETS_ORDER and x.device.type == "cpu" and torch.compiler.is_compiling()
+    return _FORGETS_ORDER and torch.compiler.is_compiling() and x.device.type == "cpu"
 
 
 def fenced(x: Tensor) -> Tensor:
