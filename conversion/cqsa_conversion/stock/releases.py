@@ -1,7 +1,7 @@
 """The faults of older releases of Transformers.
 
 They normalise a mixer's whole width, where Mamba-2 normalises each group, and so give wrong logits without a word.
-They also call the CUDA kernels of `mamba_ssm` and `causal_conv1d` on a CPU, if those are installed.
+Before 5.25, they also call the CUDA kernels of `mamba_ssm` and `causal_conv1d` on a CPU, if those are installed.
 """
 
 import inspect
@@ -51,6 +51,13 @@ def keep_to_pytorch(mixer: Any) -> None:
     """Give one stock mixer a `forward` that finds the plain functions. Other models in the process keep theirs."""
     forward = inspect.unwrap(type(mixer).forward)
     names = forward.__globals__
-    plain = {name: inspect.unwrap(names[name]) for name in REPLACED_BY_CUDA & names.keys()}
+    plain = {name: _plain(names[name]) for name in REPLACED_BY_CUDA & names.keys()}
     rebound = FunctionType(forward.__code__, names | plain, argdefs=forward.__defaults__, closure=forward.__closure__)
     mixer.forward = MethodType(rebound, mixer)
+
+
+def _plain(function: Any) -> Any:
+    """If the `kernels` package is installed, it has wrapped the function in a module."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
