@@ -79,8 +79,9 @@ def ssd_sweep(
 _summarised = set[tuple]()
 
 
-def _is_first(*kind: object) -> bool:
+def _is_first(strides: tuple, *kind: object) -> bool:
     """The first call of a kind launches its summary even on an empty grid, so that no later length has to compile."""
+    kind += tuple(each and tuple(stride % 16 for stride in each) for each in strides)  # Triton specialises on these
     first = kind not in _summarised
     _summarised.add(kind)
     return first
@@ -117,7 +118,7 @@ def sweep(
         )  # fmt: skip
 
     # Segments run side by side, so each first sums up what it does to a zero state.
-    if few and (segments > 1 or _is_first(x.device, x.dtype, heads, dim, B.shape[1], state, y is None)):
+    if few and (segments > 1 or _is_first(inputs[1::2], x.device, x.dtype, heads, dim, B.shape[1], state, y is None)):
         launch(segments - 1, launches.states, *[None] * 10, summarise=True)
     crowded = few or programs > hardware(x.device).processors
     how = launches.states if y is None else launches.crowded_outputs if crowded else launches.outputs
