@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from cqsa_kernels.attention.rule import UNBOUNDED
-from hf_cqsa.attention import native, planner, sharing
+from hf_cqsa.attention import native, planner, sharing, small_mask
 from hf_cqsa.attention.attend import DTYPES, attend, make_call
 from hf_cqsa.attention.call import Call
 from hf_cqsa.attention.layout import is_token_major
@@ -75,10 +75,13 @@ def attention(
         [batch, heads, queries, value_dim], where the inputs live. A query that sees no key gets zeros.
     """
     # Describing a short call takes as long as running it, so one with no options tries PyTorch's kernels first.
-    bare = attn_mask is memory_budget is window is seq_idx is softcap is sinks is out is device is None
+    bare = memory_budget is window is seq_idx is softcap is sinks is out is device is None
     bare = bare and schedule is quorum_size is depth is scale is group is None and not (dropout_p or query_offset)
     if bare and _runs_as_given(q, k, v, enable_gqa):
-        result = native.attend_directly(q, k, v, bool(is_causal), None, None)
+        if attn_mask is None:
+            result = native.attend_directly(q, k, v, bool(is_causal), None, None)
+        else:
+            result = None if is_causal else small_mask.attend_as_given(q, k, v, attn_mask)
         if result is not None:
             return result
     describe = functools.partial(

@@ -7,7 +7,7 @@ from cqsa_kernels.attention.rule import ScoreRule
 from cqsa_kernels.dispatch import needs_gradients
 from hf_cqsa.attention import compiled, engine, native, small_mask
 from hf_cqsa.attention.call import Call
-from hf_cqsa.attention.mask import Mask
+from hf_cqsa.attention.mask import BuiltMasks, Mask
 from hf_cqsa.attention.planner import Limits
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -46,27 +46,27 @@ def make_call(
     return Call(q, k, v, rule, sinks, mask.blocks, limits, device, differentiable, bias_needs_grad, token_major)
 
 
-def attend(call: Call, out: Tensor | None = None) -> Tensor:
+def attend(call: Call, out: Tensor | None = None, built: BuiltMasks | None = None) -> Tensor:
     if call.q.numel() == 0 or call.v.numel() == 0:
         # No scores exist; the empty product gives zeros of the right shape, and a graph.
         shared = call.q.shape[1] // call.k.shape[1]
         zeros = call.q @ (call.k.mT @ call.v).repeat_interleave(shared, 1)
         return zeros if out is None else out.copy_(zeros)
     if not torch.compiler.is_compiling():
-        return _attend_eagerly(call, out)
+        return _attend_eagerly(call, out, built)
     if call.blocks is None and out is None:
         return compiled.attend(call)
-    return torch.compiler.disable(_attend_eagerly)(call, out)
+    return torch.compiler.disable(_attend_eagerly)(call, out, None)
 
 
-def _attend_eagerly(call: Call, out: Tensor | None) -> Tensor:
+def _attend_eagerly(call: Call, out: Tensor | None, built: BuiltMasks | None) -> Tensor:
     q, k, v, rule, sinks, blocks, limits = call[:7]
     if out is None and sinks is None and blocks is None and limits.schedule is None and q.device == call.device:
         causal = native.plain_causality(rule, q.shape[2], k.shape[2])
         if causal is not None:
             result = native.attend_directly(q, k, v, causal, rule.scale, limits.budget)
         else:
-            result = small_mask.attend(call) if q.is_cpu else None
+            result = small_mask.attend(call, built) if q.is_cpu else None
         if result is not None:
             return result
     if call.differentiable:

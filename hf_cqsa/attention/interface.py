@@ -61,7 +61,9 @@ def cqsa_attention(
     mask, bias = _mask(
         module, query, key, lengths, attention_mask, kwargs.get("is_causal"), kwargs.get("sliding_window")
     )
+    built = attention_mask.built if isinstance(attention_mask, LazyMask) else None
     if kwargs.get("cu_seq_lens_q") is not None:
+        built = None
         mask = _within_sequences(mask, query, lengths, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
     if position_bias is not None:
         position_bias = as_broadcastable("position_bias", position_bias, (*query.shape[:3], key.shape[2]), query.device)
@@ -84,7 +86,8 @@ def cqsa_attention(
     )
     if past is not None and (bias is not None or mask.blocks is not None):
         raise NotImplementedError("Streaming serves no attention bias and no custom mask function.")
-    return (attend(call) if past is None else past.attend(module.layer_idx, call)).transpose(1, 2).contiguous(), None
+    out = attend(call, built=built) if past is None else past.attend(module.layer_idx, call)
+    return out.transpose(1, 2).contiguous(), None
 
 
 def _mask(
@@ -97,7 +100,7 @@ def _mask(
     window: int | None,
 ) -> tuple[Mask, Tensor | None]:
     """The mask and the bias. A given mask already says what `is_causal` and `window` say."""
-    batch, (n_queries, n_keys) = len(query), lengths
+    batch, (n_queries, n_keys) = query.shape[0], lengths
     if isinstance(given, LazyMask):
         mask = given.description
         if given.lengths != (n_queries, n_keys):
@@ -105,7 +108,7 @@ def _mask(
                 f"This model made a mask for {given.lengths} queries and keys, then attends with {n_queries, n_keys}. "
                 'Load it with attn_implementation="sdpa" or "eager".'
             )
-        if mask.spans is mask.allowed is None:
+        if mask.spans is None and (mask.allowed is None or mask.allowed.device == query.device):
             return mask, None
         spans, allowed = (None if x is None else x.to(query.device) for x in (mask.spans, mask.allowed))
         if spans is not None and spans.shape[1] != batch:

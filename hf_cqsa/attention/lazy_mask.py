@@ -10,7 +10,7 @@ from transformers import masking_utils
 from transformers.utils import is_tracing
 
 from cqsa_kernels.attention.rule import UNBOUNDED
-from hf_cqsa.attention.mask import BlockFunction, Mask, document_bounds, make_spans
+from hf_cqsa.attention.mask import BlockFunction, BuiltMasks, Mask, document_bounds, make_spans
 
 TRANSFORMERS_MASKS = masking_utils.and_masks.__code__.co_filename
 BARE_FUNCTIONS = (masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function)
@@ -25,11 +25,12 @@ class LazyMask(Tensor):
 
     description: Mask
     lengths: tuple[int, int]  # queries and keys
+    built: BuiltMasks
 
     @staticmethod
     def of(description: Mask, lengths: tuple[int, int], device: torch.device | str) -> "LazyMask":
         carrier = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=device).as_subclass(LazyMask)
-        carrier.description, carrier.lengths = description, lengths
+        carrier.description, carrier.lengths, carrier.built = description, lengths, {}
         return carrier
 
     @classmethod

@@ -12,6 +12,8 @@ from hf_cqsa.attention.staging import cut
 
 # Gives the boolean block [rows, 1, queries, keys] of a mask that has no shorter description.
 BlockFunction = Callable[[range, range, range], Tensor]
+# The masks that have been built whole from one description. The layers of a forward pass share them.
+BuiltMasks = dict[tuple, Tensor]
 
 
 class Mask(NamedTuple):
@@ -87,7 +89,7 @@ def without_hidden_tiles(tasks: list[Task], spans: Tensor | None) -> list[Task]:
 
 def as_broadcastable(name: str, x: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """`x` with as many axes as `shape`, to which it must broadcast."""
-    padded = x[(None,) * (len(shape) - x.dim())]
+    padded = x if x.dim() == len(shape) else x[(None,) * (len(shape) - x.dim())]
     if padded.dim() != len(shape) or any(size not in (1, full) for size, full in zip(padded.shape, shape, strict=True)):
         raise ValueError(f"{name} must broadcast to {tuple(shape)}; got shape {tuple(x.shape)}.")
     if x.device != device:
@@ -102,7 +104,7 @@ def split_dense_mask(dense: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor
     if dense.dtype != torch.bool and not dense.is_floating_point():
         raise TypeError(f"An attention mask must be boolean or floating point; got {dense.dtype}. Use mask.bool().")
     dense = as_broadcastable("The attention mask", dense, (*q.shape[:3], k.shape[2]), q.device)
-    if not dense.requires_grad:
+    if 0 in dense.stride() and not dense.requires_grad:
         # An expanded mask would be copied, and counted, at its full size.
         dense = dense[tuple(slice(None) if stride else slice(1) for stride in dense.stride())]
     return (dense, None) if dense.dtype == torch.bool else (None, dense)

@@ -63,8 +63,7 @@ def attend_directly(
     if not q.is_cuda:
         fused = q.is_cpu and q.stride(3) == k.stride(3) == v.stride(3) == 1 and torch.backends.cuda.flash_sdp_enabled()
         if fused and (budget is None or workspace + CPU_THREAD_BYTES * torch.get_num_threads() <= budget):
-            dense = None if mask is None else mask()
-            return scaled_dot_product_attention(q, k, v, dense, is_causal=causal, scale=scale, enable_gqa=True)
+            return _on_cpu(q, k, v, None if mask is None else mask(), causal, scale)
         return None
     room = DIRECT_GPU_BYTES if budget is None else min(DIRECT_GPU_BYTES, budget)
     if workspace + FLASH_SLACK > room or n_keys > LONGEST_SUM:
@@ -82,6 +81,15 @@ def attend_directly(
     if launch_bound and _aligned(q, k, v) and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, causal, True)):
         return torch._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[0]
     return None
+
+
+def _on_cpu(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    (batch, heads, n_queries, dim), kv_heads = q.shape, k.shape[1]
+    if n_queries > 1 or heads == kv_heads or (mask is not None and mask.shape[1] > 1):
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)
+    # The heads that share K and V pass as its queries, so that it is read once, and by a matrix product.
+    out = scaled_dot_product_attention(q.view(batch, kv_heads, -1, dim), k, v, mask, scale=scale)
+    return out.reshape(batch, heads, 1, dim)
 
 
 def takes_tiles(work: Workload, n_queries: int, n_keys: int) -> bool:
