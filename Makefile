@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 PINS ?=
 # Which tests to run, as a pytest marker expression.
 ONLY ?= gpu or not gpu
-PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test suite upstream sanitize lint
 

@@ -18,10 +18,11 @@ def launched_kernels():
 
 
 @pytest.mark.compilation
-@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)])
+@pytest.mark.parametrize(("capability", "shared_kib"), [(80, 99), (90, 227)], ids=["sm_80", "sm_90"])
 def test_every_kernel_compiles_within_shared_memory(capability, shared_kib):
     """sm_80 gets the configurations of consumer cards, so it is held to their limit."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["DISABLE_PTXAS_OPT"] = "1"  # quicker, and shared memory is laid out before ptxas runs
     script = Path(__file__).with_name("ahead_of_time.py")
     run = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
