@@ -10,6 +10,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_configure():
+    """The interpreter would rebind all of `triton.language` for each call of a device function: 40% of its time."""
+    if not INTERPRETED:
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    first_call, called = InterpretedFunction.__call__, set()
+
+    def call(self, *args, **kwargs):
+        if self.fn in called:
+            return self.rewrite()(*args, **kwargs)
+        called.add(self.fn)
+        return first_call(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -98,15 +98,17 @@ def divergence(dtype):
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver())
     triton.JITFunction.__getitem__ = compile_only
-    for dtype, width in ((torch.bfloat16, 64), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float32, 256)):
-        attention(dtype, width)
-        attention(dtype, width, everything=True)
-        scan(dtype, width)
-    attention(torch.float32, 64)
-    attention(torch.float32, 128)
+    for width in (64, 128, 256):
+        attention(torch.bfloat16, width)
+        scan(torch.bfloat16, width)
+        # These have the compact configurations everywhere, so the card with the least room tries them all.
+        if CAPABILITY == 80 or width == 64:
+            attention(torch.bfloat16, width, everything=True)
+            attention(torch.float32, width)
+            scan(torch.float32, width)
+    if CAPABILITY == 80:
+        attention(torch.float32, 256, everything=True)
     attention(torch.bfloat16, 128, queries=1)
-    scan(torch.float32, 64)
-    scan(torch.float32, 128)
     scan(torch.bfloat16, 128, length=4096)
     scan(torch.bfloat16, 128, length=1)
     mixer(torch.bfloat16)
