@@ -13,6 +13,8 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 # The widest head or state that one program holds on chip.
 MAX_WIDTH = 256
+# For every launch. Without it Triton 3.9 warns, and later releases will stop fusing products with sums.
+FUSED = {"enable_fp_fusion": True}
 
 
 class Hardware(NamedTuple):

@@ -31,7 +31,8 @@ class Driver:
 def compile_only(kernel, grid):
     def launch(*args, **kwargs):
         compiled = kernel.run(*args, grid=grid, warmup=True, **kwargs)
-        print(json.dumps({"kernel": kernel.__name__, "shared": compiled.metadata.shared, "hash": compiled.hash}))
+        needs = {"shared": compiled.metadata.shared, "fused": compiled.metadata.enable_fp_fusion}
+        print(json.dumps({"kernel": kernel.__name__, "hash": compiled.hash} | needs))
 
     return launch
 

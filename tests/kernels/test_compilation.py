@@ -23,9 +23,10 @@ def test_every_kernel_compiles_within_shared_memory(capability, shared_kib):
     """sm_80 gets the configurations of consumer cards, so it is held to their limit."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     environment["DISABLE_PTXAS_OPT"] = "1"  # quicker, and shared memory is laid out before ptxas runs
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"
     script = Path(__file__).with_name("ahead_of_time.py")
     run = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     launches = [json.loads(line) for line in run.stdout.splitlines()]
     assert {launch["kernel"] for launch in launches} == launched_kernels()
-    assert [launch for launch in launches if launch["shared"] > shared_kib * 1024] == []
+    assert [launch for launch in launches if launch["shared"] > shared_kib * 1024 or not launch["fused"]] == []

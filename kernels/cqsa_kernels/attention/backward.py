@@ -20,7 +20,7 @@ from cqsa_kernels.attention.scoring import (
     score,
 )
 from cqsa_kernels.blocks import LOG2_E, dot, load_tokens, offset, store_rows, token_pointers, token_source
-from cqsa_kernels.dispatch import ceil_div, launching_on
+from cqsa_kernels.dispatch import FUSED, ceil_div, launching_on
 
 SIZES = ["batches", "heads", "n_queries", "n_keys", "lower", "upper", "section"]
 
@@ -162,14 +162,14 @@ def backward(
             out, out.stride(), lse, *lse.stride()[:2], shift, delta,
             grads.q, grads.q.stride(), grads.scores, rule.spans, **arguments, ROWS=for_queries.rows,
             COLUMNS=for_queries.columns, PADDING=padding, ADD=grads.add,
-            num_warps=for_queries.warps, num_stages=for_queries.stages,
+            num_warps=for_queries.warps, num_stages=for_queries.stages, **FUSED,
         )  # fmt: skip
         attention_backward_keys[(ceil_div(k.shape[2], for_keys.rows) * k.shape[1] * batch,)](
             *sources(for_keys.columns, for_keys.rows, for_keys.descriptors),
             shift, delta, grads.k, grads.k.stride(), grads.v,
             grads.v.stride(), _transposed(rule.spans, k.shape[2]), **arguments, ROWS=for_keys.rows,
             COLUMNS=for_keys.columns, PADDING=padding, ADD=grads.add,
-            num_warps=for_keys.warps, num_stages=for_keys.stages,
+            num_warps=for_keys.warps, num_stages=for_keys.stages, **FUSED,
         )  # fmt: skip
     return delta[..., :n_queries]
 

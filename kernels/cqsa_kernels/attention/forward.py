@@ -21,7 +21,7 @@ from cqsa_kernels.attention.scoring import (
     score,
 )
 from cqsa_kernels.blocks import LOG2_E, dot, load_rows, load_tokens, offset, token_pointers, token_source
-from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
+from cqsa_kernels.dispatch import FUSED, block_width, ceil_div, launching_on
 
 LARGEST_TOTAL = tl.constexpr(2.0**48)
 
@@ -149,7 +149,7 @@ def forward(
             q, q.stride(), *sources,
             parts, parts.stride(), part_lses, *part_lses.stride()[:2], rule.spans, splits, **arguments,
             ROWS=rows, COLUMNS=config.columns, PACK=pack, RESUME=resume and splits == 1, FREEZE=freeze,
-            num_warps=config.warps, num_stages=config.stages, maxnreg=config.registers,
+            num_warps=config.warps, num_stages=config.stages, maxnreg=config.registers, **FUSED,
         )  # fmt: skip
     if splits > 1:
         merge(parts.view(batch, splits, *out.shape[1:]), part_lses.view(batch, splits, heads, -1), out, lse, resume)

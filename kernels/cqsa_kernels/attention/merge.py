@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import load_rows, offset, store_rows, token_pointers
-from cqsa_kernels.dispatch import block_width, ceil_div, launching_on
+from cqsa_kernels.dispatch import FUSED, block_width, ceil_div, launching_on
 
 ROWS = 16
 
@@ -70,5 +70,5 @@ def merge(parts: Tensor, part_lses: Tensor, out: Tensor, lse: Tensor, resume: bo
     with launching_on(out.device):
         attention_merge[(ceil_div(n_queries, ROWS) * heads * batch,)](
             parts, parts.stride(), part_lses.contiguous(), out, out.stride(), lse, *lse.stride()[:2], n_parts, heads,
-            n_queries, dim, block_width(dim), ROWS, resume,
+            n_queries, dim, block_width(dim), ROWS, resume, **FUSED,
         )  # fmt: skip

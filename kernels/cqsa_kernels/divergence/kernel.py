@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cqsa_kernels.dispatch import block_width, launching_on
+from cqsa_kernels.dispatch import FUSED, block_width, launching_on
 
 COLUMNS = 4096
 
@@ -48,5 +48,5 @@ def divergence(logits: Tensor, target_logits: Tensor, leave_gradient: bool) -> T
     rows, width = logits.shape
     out, block = logits.new_empty(rows, dtype=torch.float32), min(COLUMNS, block_width(width))
     with launching_on(logits.device):
-        row_divergence[(rows,)](logits, target_logits, out, width, block, leave_gradient, num_warps=8)
+        row_divergence[(rows,)](logits, target_logits, out, width, block, leave_gradient, num_warps=8, **FUSED)
     return out

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import fast_sigmoid
-from cqsa_kernels.dispatch import ceil_div, hardware
+from cqsa_kernels.dispatch import FUSED, ceil_div, hardware
 
 CHANNELS, WARPS = 256, 2
 # Loads run this many tokens ahead of their use.
@@ -169,7 +169,7 @@ def forward(
 ) -> None:
     runs, sizes = _geometry(x, weight)
     conv_forward[(runs * ceil_div(x.shape[2], CHANNELS),)](
-        x, x.stride(1), weight, bias, history, documents, out, *sizes, num_warps=WARPS
+        x, x.stride(1), weight, bias, history, documents, out, *sizes, num_warps=WARPS, **FUSED
     )
 
 
@@ -187,6 +187,6 @@ def backward(
     runs, sizes = _geometry(x, weight)
     sums = x.new_empty(runs, weight.shape[-1] + 1, x.shape[2], dtype=torch.float32)
     conv_backward[(runs * ceil_div(x.shape[2], CHANNELS),)](
-        x, x.stride(1), weight, bias, history, documents, dout, dx, dhistory, sums, *sizes, num_warps=WARPS
+        x, x.stride(1), weight, bias, history, documents, dout, dx, dhistory, sums, *sizes, num_warps=WARPS, **FUSED
     )
     return sums.sum(0)

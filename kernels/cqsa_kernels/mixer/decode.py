@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cqsa_kernels.dispatch import block_width, ceil_div
+from cqsa_kernels.dispatch import FUSED, block_width, ceil_div
 from cqsa_kernels.mixer.conv import load_taps
 from cqsa_kernels.mixer.norm import inverse_rms, load_weight
 from cqsa_kernels.mixer.parameters import Parameters, Shape
@@ -97,10 +97,11 @@ def decode(
     gated = torch.empty_like(out, dtype=torch.float32)
     channels = step_channels(shape.head_dim, shape.state)
     decode_scan[(batch * shape.heads * ceil_div(shape.head_dim, channels),)](
-        projected, *parameters[:5], history, state, real, gated, *shape[:4], width, block_width(shape.state), channels
-    )
+        projected, *parameters[:5], history, state, real, gated, *shape[:4], width, block_width(shape.state), channels,
+        **FUSED,
+    )  # fmt: skip
     decode_finish[(batch * (shape.groups + ceil_div(shape.channels, HISTORY_BLOCK)),)](
         projected, gated, parameters.norm_weight, history, real, out, shape.eps, shape.heads, shape.inner,
-        shape.channels, shape.groups, width, block_width(shape.inner // shape.groups), HISTORY_BLOCK,
+        shape.channels, shape.groups, width, block_width(shape.inner // shape.groups), HISTORY_BLOCK, **FUSED,
     )  # fmt: skip
     return out

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import fast_sigmoid, load_rows, store_rows
-from cqsa_kernels.dispatch import block_width, ceil_div, hardware
+from cqsa_kernels.dispatch import FUSED, block_width, ceil_div, hardware
 from cqsa_kernels.mixer.conv import row_alignment
 from cqsa_kernels.mixer.parameters import Shape
 
@@ -80,7 +80,7 @@ def _geometry(gate: Tensor, shape: Shape) -> tuple[int, tuple, int]:
 
 def forward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, out: Tensor) -> None:
     blocks, sizes, warps = _geometry(gate, shape)
-    norm_forward[(blocks * shape.groups,)](y, gate, gate.stride(1), weight, out, *sizes, num_warps=warps)
+    norm_forward[(blocks * shape.groups,)](y, gate, gate.stride(1), weight, out, *sizes, num_warps=warps, **FUSED)
 
 
 def backward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, dout: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,11 +88,15 @@ def backward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, dout: Tensor
     blocks, sizes, warps = _geometry(gate, shape)
     shares = min(blocks, ceil_div(32 * hardware(y.device).processors, warps * shape.groups))
     dy, sums = torch.empty_like(y), y.new_empty(shares, shape.inner, dtype=torch.float32)
-    norm_backward[(shares * shape.groups,)](y, gate, gate.stride(1), weight, dout, dy, sums, *sizes, num_warps=warps)
+    norm_backward[(shares * shape.groups,)](
+        y, gate, gate.stride(1), weight, dout, dy, sums, *sizes, num_warps=warps, **FUSED
+    )
     return dy, sums.sum(0)
 
 
 def gate_backward(y: Tensor, gate: Tensor, weight: Tensor, shape: Shape, dout: Tensor, dgate: Tensor) -> None:
     """Fills dgate, which is laid out like the gate."""
     blocks, sizes, warps = _geometry(gate, shape)
-    norm_backward[(blocks * shape.groups,)](y, gate, gate.stride(1), weight, dout, dgate, None, *sizes, num_warps=warps)
+    norm_backward[(blocks * shape.groups,)](
+        y, gate, gate.stride(1), weight, dout, dgate, None, *sizes, num_warps=warps, **FUSED
+    )

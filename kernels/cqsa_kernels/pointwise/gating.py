@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import fast_sigmoid
-from cqsa_kernels.dispatch import ceil_div, launching_on, needs_gradients
+from cqsa_kernels.dispatch import FUSED, ceil_div, launching_on, needs_gradients
 
 BLOCK = 1024
 
@@ -44,7 +44,7 @@ def swiglu_backward(
 def _forward(gate: Tensor, up: Tensor) -> Tensor:
     out, size, width = torch.empty_like(gate), gate.numel(), gate.shape[-1]
     with launching_on(gate.device):
-        swiglu_forward[(ceil_div(size, BLOCK),)](gate, up, out, size // width, width, BLOCK)
+        swiglu_forward[(ceil_div(size, BLOCK),)](gate, up, out, size // width, width, BLOCK, **FUSED)
     return out
 
 
@@ -61,7 +61,7 @@ class SwiGLU(torch.autograd.Function):
         dgate, dup, size, width = torch.empty_like(gate), torch.empty_like(up), gate.numel(), gate.shape[-1]
         with launching_on(gate.device):
             swiglu_backward[(ceil_div(size, BLOCK),)](
-                gate, up, dout.contiguous(), dgate, dup, size // width, width, BLOCK
+                gate, up, dout.contiguous(), dgate, dup, size // width, width, BLOCK, **FUSED
             )
         return dgate, dup
 

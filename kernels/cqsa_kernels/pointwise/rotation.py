@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import load_rows, store_rows
-from cqsa_kernels.dispatch import block_width, launching_on, needs_gradients
+from cqsa_kernels.dispatch import FUSED, block_width, launching_on, needs_gradients
 
 HEADS_A_STEP = tl.constexpr(16)
 
@@ -51,7 +51,7 @@ def _turned(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, direction: float) ->
     with launching_on(q.device):
         rope[(batch * length,)](
             q.contiguous(), k.contiguous(), *results, cos.contiguous(), sin.contiguous(), len(cos) * length, direction,
-            heads, k.shape[2], half, block_width(half), rest, block_width(rest),
+            heads, k.shape[2], half, block_width(half), rest, block_width(rest), **FUSED,
         )  # fmt: skip
     return results
 

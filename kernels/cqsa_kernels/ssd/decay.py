@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import LOG2_E, offset
-from cqsa_kernels.dispatch import ceil_div
+from cqsa_kernels.dispatch import FUSED, ceil_div
 
 # `factors` is fp32 [batch, heads, chunks, FACTORS, chunk]. With a the log-decay dt * A, a token's entries are:
 ELAPSED = tl.constexpr(0)  # the sum of a from the chunk's start to the token, in base 2
@@ -166,7 +166,7 @@ def decay_factors(rates: Rates, seq_idx: Tensor | None, chunk: int) -> tuple[Ten
     factors = rates.dt.new_empty(batch, heads, chunks, FACTORS.value, chunk, dtype=torch.float32)
     documents = None if seq_idx is None else factors.new_empty(batch, chunks * chunk, dtype=torch.int32)
     ssd_decay[(batch * chunks * ceil_div(heads, HEADS),)](
-        *rates, *rates.dt.stride(), seq_idx, factors, documents, heads, length, chunks, chunk, HEADS
+        *rates, *rates.dt.stride(), seq_idx, factors, documents, heads, length, chunks, chunk, HEADS, **FUSED
     )
     return factors, documents
 
@@ -177,6 +177,6 @@ def decay_gradients(rates: Rates, factors: Tensor, paths: Tensor, ddt: Tensor) -
     head_sums = paths.new_empty(batch * chunks, 3, heads)
     ssd_decay_backward[(batch * chunks * ceil_div(heads, HEADS),)](
         *rates, *rates.dt.stride(), factors, paths, ddt, head_sums, heads, ddt.shape[1], chunks, slices,
-        chunk, HEADS,
+        chunk, HEADS, **FUSED,
     )  # fmt: skip
     return head_sums.sum(0)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import dot, load_tokens, store_tokens, token_source
-from cqsa_kernels.dispatch import ceil_div, hardware
+from cqsa_kernels.dispatch import FUSED, ceil_div, hardware
 from cqsa_kernels.ssd import decay
 from cqsa_kernels.ssd.configs import Config
 from cqsa_kernels.ssd.decay import ENTERING, FACTORS, PATHS, STEP, WRITING, pair_decay
@@ -183,9 +183,10 @@ def chunk_gradients(
     ssd_chunk_gradients[(ROLES.value * programs * shares,)](
         *sources, B, B.stride(), C, C.stride(), dB, dC, dC.stride(), D, documents, factors, paths, length, chunks,
         shares, heads, heads // groups, dim, state, config.state, config.channels, slices, config.chunk, stages,
-        num_warps=warps, num_stages=stages,
+        num_warps=warps, num_stages=stages, **FUSED,
     )  # fmt: skip
     ssd_sum_parts[(2 * programs,)](
-        parts, parts.stride(), dBC, dBC.stride(), length, chunks, 2 * shares, groups, state, config.state, config.chunk
-    )
+        parts, parts.stride(), dBC, dBC.stride(), length, chunks, 2 * shares, groups, state, config.state, config.chunk,
+        **FUSED,
+    )  # fmt: skip
     return paths

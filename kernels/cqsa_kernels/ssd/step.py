@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import offset
-from cqsa_kernels.dispatch import block_width, ceil_div
+from cqsa_kernels.dispatch import FUSED, block_width, ceil_div
 from cqsa_kernels.ssd.configs import step_channels
 from cqsa_kernels.ssd.states import advance, load_state, store_state
 
@@ -49,5 +49,5 @@ def step(
     channels = step_channels(dim, state)
     ssd_step[(batch * heads * ceil_div(dim, channels),)](
         x, x.stride(), dt, dt.stride(), A, B, B.stride(), C, C.stride(), D, initial, final, y, heads, heads // groups,
-        dim, state, block_width(state), channels,
+        dim, state, block_width(state), channels, **FUSED,
     )  # fmt: skip

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from cqsa_kernels.blocks import dot, load_tokens, store_tokens, token_source
-from cqsa_kernels.dispatch import ceil_div, hardware
+from cqsa_kernels.dispatch import FUSED, ceil_div, hardware
 from cqsa_kernels.ssd.configs import Config, Launch, has_few_heads, segment_chunks
 from cqsa_kernels.ssd.decay import ENTERING, FACTORS, STEP, WRITING, pair_decay
 from cqsa_kernels.ssd.states import load_state, store_state
@@ -114,7 +114,7 @@ def sweep(
         ssd_sweep[(programs * count,)](
             *inputs, *tensors, factors, summaries, summary_decays, length, chunks, span, segments, heads,
             heads // B.shape[1], dim, state, config.state, config.channels, config.chunk, how.stages, y is None,
-            summarise, num_warps=how.warps, num_stages=how.stages,
+            summarise, num_warps=how.warps, num_stages=how.stages, **FUSED,
         )  # fmt: skip
 
     # Segments run side by side, so each first sums up what it does to a zero state.

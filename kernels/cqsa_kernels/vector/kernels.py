@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from cqsa_kernels.dispatch import block_width, launching_on
+from cqsa_kernels.dispatch import FUSED, block_width, launching_on
 from cqsa_kernels.mixer.norm import inverse_rms, load_weight
 
 COLUMNS = 2048
@@ -39,12 +39,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     n_rows, width = weight.shape
     out = x.new_empty(*x.shape[:-1], n_rows)
     with launching_on(x.device):
-        vector_product[(n_rows,)](x, weight, bias, out, width, min(COLUMNS, block_width(width)))
+        vector_product[(n_rows,)](x, weight, bias, out, width, min(COLUMNS, block_width(width)), **FUSED)
     return out
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out, width = torch.empty_like(x), x.shape[-1]
     with launching_on(x.device):
-        vector_norm[(x.numel() // width,)](x, weight, out, eps, width, block_width(width), num_warps=8)
+        vector_norm[(x.numel() // width,)](x, weight, out, eps, width, block_width(width), num_warps=8, **FUSED)
     return out
