@@ -43,16 +43,16 @@ def cpu_ms(function):
     return (time.process_time() - start) * 1e3
 
 
-def interleaved_ms(**functions):
-    """Median times. The functions take turns, so that a busy neighbour slows them alike."""
-    warm_up = sum(map(cpu_ms, functions.values()))
-    rounds = [list(map(cpu_ms, functions.values())) for _ in range(min(max(int(1000 / warm_up), 3), 500))]
-    return dict(zip(functions, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+def paired(first, second):
+    """The median milliseconds of each, and their median ratio. They take turns, so a busy neighbour slows both."""
+    warm_up = cpu_ms(first) + cpu_ms(second)
+    rounds = [(cpu_ms(first), cpu_ms(second)) for _ in range(min(max(int(4000 / warm_up), 5), 500))]
+    return *map(statistics.median, zip(*rounds, strict=True)), statistics.median(a / b for a, b in rounds)
 
 
-def against_sdpa(work, **functions):
-    times = interleaved_ms(**functions)
-    report(f"{work}, ms", "0.9x", **times, speedup=times["sdpa"] / times["cqsa"])
+def against_sdpa(work, sdpa, cqsa):
+    theirs, ours, speedup = paired(sdpa, cqsa)
+    report(f"{work}, ms", "0.9x", sdpa=theirs, cqsa=ours, speedup=speedup)
 
 
 def padding(batch, tokens):
@@ -164,10 +164,10 @@ def growth():
         ("streamed step, with full attention", "time 100x, memory 10x", partial(hybrid, backward, **mixed, **segments)),
     ):
         short, long = make(2048), make(20480)
-        times = interleaved_ms(short=short, long=long)
+        long_ms, _, slowdown = paired(long, short)
         small, large = (peak_bytes(run, torch.device("cpu"))[0] / 2**20 for run in (short, long))
-        figures = {"time": times["long"] / times["short"], "memory": large / small}
-        report(f"2,048 to 20,480 tokens, {work}", target, **figures, long_ms=times["long"], long_mib=large)
+        figures = {"time": slowdown, "memory": large / small, "long_ms": long_ms, "long_mib": large}
+        report(f"2,048 to 20,480 tokens, {work}", target, **figures)
 
 
 if __name__ == "__main__":
