@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from cqsa_conversion import ConversionError
+from cqsa_conversion.gate import options_past_the_gate
 from hf_cqsa import CQSAHybridConfig
 from hf_cqsa.checkpoints import check_files
 from hf_cqsa.ranges import check_ranges
@@ -25,6 +26,8 @@ from hf_cqsa.ranges import check_ranges
 def load_config(source: str | Path, model_types: Sequence[str], trust_remote_code: bool = False) -> PreTrainedConfig:
     try:
         fields, _ = PreTrainedConfig.get_config_dict(source)
+        if options := options_past_the_gate(fields):
+            fields, _ = PreTrainedConfig.get_config_dict(source, **options)
     except TypeError:  # Transformers 5.17 takes any JSON for an object
         fields = None
     except OSError as error:
@@ -38,7 +41,7 @@ def load_config(source: str | Path, model_types: Sequence[str], trust_remote_cod
     try:
         if kind != CQSAHybridConfig.model_type:  # which checks itself, after its format_version
             check_ranges(fields)
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, **options)
     except (ValueError, StrictDataclassError) as error:
         raise ConversionError(f"Correct the config.json of {source}: {error}") from None
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BambaForCausalLM, GenerationConfig, LlamaConfig
 
 from cqsa_conversion import ConversionError, saving
+from cqsa_conversion.gate import FIRST_WITH_GROUPED_NORM
 from cqsa_conversion.stock import export, exporting
-from cqsa_conversion.stock.releases import FIRST_WITH_GROUPED_NORM
 from tiny import LLAMA_3_ROPE, assert_same, hybrid, token_ids, word_tokenizer
 
 HALF_ROPE = {"rope_type": "default", "rope_theta": 5e3, "partial_rotary_factor": 0.5}

@@ -143,6 +143,16 @@ def test_a_missing_tokenizer_is_refused(family, source, out):
         import_stock(source, out)
 
 
+@pytest.mark.parametrize(("family", "field"), [("bamba", "mamba_n_groups"), ("mamba2", "n_groups")])
+def test_an_export_that_older_releases_refuse_comes_back_on_any(family, field, source, out, tmp_path):
+    save_stock(source, family, **{field: 2})
+    import_stock(source, out)
+    export(out, tmp_path / "gated")
+    assert "same weights" in command("convert", tmp_path / "gated", tmp_path / "back").output
+    first, back = (load_file(folder / "model.safetensors") for folder in (out, tmp_path / "back"))
+    torch.testing.assert_close(back, first, atol=0, rtol=0)
+
+
 def test_the_commands_go_there_and_back_with_the_licence(source, out, tmp_path):
     stock, ids, back = save_stock(source, "bamba"), token_ids("cpu", 1, 9), tmp_path / "back"
     (source / "LICENSE").write_text("Terms")

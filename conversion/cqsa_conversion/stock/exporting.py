@@ -6,12 +6,12 @@ from typing import NamedTuple
 from transformers.utils import CONFIG_NAME
 
 from cqsa_conversion.card import Origin
+from cqsa_conversion.gate import FIRST_WITH_GROUPED_NORM, shut_out_older_releases
 from cqsa_conversion.loading import load_config, load_model, load_tokenizer
 from cqsa_conversion.output import new_folder
 from cqsa_conversion.saving import write_companions, write_json, write_weights
 from cqsa_conversion.stock.architectures import GRANITE
 from cqsa_conversion.stock.check import logit_difference
-from cqsa_conversion.stock.releases import FIRST_WITH_GROUPED_NORM, shut_out_older_releases
 from cqsa_conversion.stock.reshaping import reshaped_tensors
 from cqsa_conversion.stock.target import choose_target
 from hf_cqsa import CQSAHybridConfig

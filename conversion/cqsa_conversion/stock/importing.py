@@ -51,7 +51,7 @@ def import_stock(source: str | Path, out: str | Path, *, trust_remote_code: bool
         Origin.of(str(source)).write_card(folder, "It has the base model's weights, unchanged.")
         del hybrid
         difference = logit_difference(
-            load_model(folder), load_model(source, trust_remote_code, attn_implementation="eager")
+            load_model(folder), load_model(source, trust_remote_code, config=stock, attn_implementation="eager")
         )
     attention_layers = [layer for layer, kind in enumerate(stock.layer_types) if kind == ATTENTION]
     return ImportReport(attention_layers, stock.num_hidden_layers, difference)

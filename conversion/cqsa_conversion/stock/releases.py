@@ -5,30 +5,12 @@ Before 5.25, they also call the CUDA kernels of `mamba_ssm` and `causal_conv1d` 
 """
 
 import inspect
-from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.utils import CONFIG_NAME
 
-from cqsa_conversion.saving import write_json
-
-FIRST_WITH_GROUPED_NORM = "5.23.0"
 REPLACED_BY_CUDA = {"causal_conv1d_fn", "mamba2_chunk_scan"}
-
-
-def shut_out_older_releases(folder: Path, fields: dict[str, Any]) -> None:
-    """Transformers reads the latest of the `configuration_files` that is no later than itself."""
-    reason = f"several Mamba groups need transformers>={FIRST_WITH_GROUPED_NORM}"
-    # The Auto classes stumble over the first field and the model's own class over the second. Both errors quote it.
-    versions = {
-        "config.0.0.0.json": fields | {"model_type": reason, "hidden_size": reason},
-        f"config.{FIRST_WITH_GROUPED_NORM}.json": fields,
-    }
-    for name, version in versions.items():
-        write_json(folder / name, version)
-    write_json(folder / CONFIG_NAME, fields | {"configuration_files": list(versions)})
 
 
 class _NormByGroup(nn.Module):
