@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import hf_cqsa
 from cqsa_conversion.cli import app
 from cqsa_conversion.text.writing import EachToken
-from harness import command_line, report, with_backward
+from harness import command_line, in_turns, later_medians, report, with_backward
 from random_models import KEPT_LAYERS, SOURCE
 
 peak_bytes = runpy.run_path(str(Path(__file__).parents[1] / "tests/probes.py"))["peak_bytes"]
@@ -37,17 +37,16 @@ print(time.process_time() - start)
 """
 
 
-def cpu_ms(function):
+def cpu_seconds(function):
     start = time.process_time()
     function()
-    return (time.process_time() - start) * 1e3
+    return time.process_time() - start
 
 
-def paired(first, second):
-    """The median milliseconds of each, and their median ratio. They take turns, so a busy neighbour slows both."""
-    warm_up = cpu_ms(first) + cpu_ms(second)
-    rounds = [(cpu_ms(first), cpu_ms(second)) for _ in range(min(max(int(4000 / warm_up), 5), 500))]
-    return *map(statistics.median, zip(*rounds, strict=True)), statistics.median(a / b for a, b in rounds)
+def paired(*functions):
+    """The median milliseconds of two functions, and their median ratio."""
+    first, second, ratio = later_medians(*in_turns([partial(cpu_seconds, each) for each in functions], 4))
+    return first * 1e3, second * 1e3, ratio
 
 
 def against_sdpa(work, sdpa, cqsa):

@@ -49,6 +49,21 @@ def wall_us(function, calls=50):
     return statistics.median(seconds(loop) for _ in range(5)) / calls * 1e6
 
 
+def in_turns(timers, least_seconds):
+    """Each timer's seconds: a first call's, then at least five more. In turns, a busy host slows all of them alike."""
+    rounds, total = [[timer() for timer in timers]], 0.0
+    while len(rounds) <= 5 or total < least_seconds:
+        rounds.append([timer() for timer in timers])
+        total += sum(rounds[-1])
+    return list(zip(*rounds, strict=True))
+
+
+def later_medians(first, second):
+    """Of two timers' seconds after the first call: each one's median, and their median ratio."""
+    ratios = [a / b for a, b in zip(first, second, strict=True)]
+    return [statistics.median(each[1:]) for each in (first, second, ratios)]
+
+
 def seconds_and_gib(function):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

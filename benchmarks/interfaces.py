@@ -4,7 +4,6 @@ It runs on the GPU if there is one. The models have SmolLM2-360M's shape and ran
 layers.
 """
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,36 +16,33 @@ from transformers.models.bamba.modeling_bamba import mamba2_chunk_scan
 
 import hf_cqsa
 from cqsa_conversion.weights import hybrid_config
-from harness import command_line, now, report, seconds, with_backward
+from harness import command_line, in_turns, later_medians, now, report, seconds, with_backward
 from random_models import DEVICE, DTYPE, SMOLLM2_360M, SOURCE, build, prompt, with_lora
 
 ON_GPU = DEVICE == "cuda"
 # Rows and tokens.
 SIZES = [(3, 77), (1, 23_456 if ON_GPU else 1_234)]
-NEW_TOKENS, CALLS, SHORTEST_SECONDS = 45, 4, 0.3
+NEW_TOKENS, LEAST_SECONDS = 45, 1.5
 
 
-def compare(work, size, times):
-    """`times` has the seconds of each contender's calls. The first contender is the peer."""
-    (peer, theirs), *others = times.items()
+def compare(work, size, timers):
+    """Each timer makes one call and gives its seconds. The first is the peer's."""
+    (peer, theirs), *others = zip(timers, in_turns(timers.values(), LEAST_SECONDS), strict=True)
     for name, ours in others:
-        later, peer_later = statistics.median(ours[1:]), statistics.median(theirs[1:])
+        peer_later, later, speedup = later_medians(theirs, ours)
         figures = {"seconds": later, "first_s": ours[0], "peer_s": peer_later, "peer_first_s": theirs[0]}
-        report(f"{work}, {size[0]} x {size[1]}: {name}", f"1x {peer}", speedup=peer_later / later, **figures)
+        report(f"{work}, {size[0]} x {size[1]}: {name}", f"1x {peer}", speedup=speedup, **figures)
 
 
-def repeated(function):
-    times = [seconds(function) for _ in range(CALLS)]
-    while sum(times[1:]) < SHORTEST_SECONDS:
-        times.append(seconds(function))
-    return times
+def timer(function, *args, **kwargs):
+    return partial(seconds, partial(function, *args, **kwargs))
 
 
 def compare_functions(work, size, inputs, **functions):
-    compare(work, size, {name: repeated(partial(function, *inputs)) for name, function in functions.items()})
+    compare(work, size, {name: timer(function, *inputs) for name, function in functions.items()})
     trained = [x.detach().requires_grad_() for x in inputs]
-    times = {name: repeated(with_backward(function, trained, inputs[0])) for name, function in functions.items()}
-    compare(f"{work} with backward", size, times)
+    timers = {name: timer(with_backward(function, trained, inputs[0])) for name, function in functions.items()}
+    compare(f"{work} with backward", size, timers)
 
 
 def attention():
@@ -69,7 +65,7 @@ def ssd():
 
 
 def compare_models(work, measure, sizes=SIZES):
-    """`measure` takes a model and token ids, and gives the seconds of each call."""
+    """`measure` takes a model and token ids, and gives a timer."""
     shape = SMOLLM2_360M | ({} if ON_GPU else {"num_hidden_layers": 8})
     configs = {name: LlamaConfig(**shape, attn_implementation=name) for name in ("sdpa", "cqsa")}
     configs["hybrid"] = hybrid_config(configs["sdpa"], range(3, shape["num_hidden_layers"], 4), 64)
@@ -80,7 +76,7 @@ def compare_models(work, measure, sizes=SIZES):
 
 @torch.no_grad()
 def forward():
-    compare_models("forward", lambda model, ids: repeated(partial(model, ids, logits_to_keep=1)))
+    compare_models("forward", lambda model, ids: timer(model, ids, logits_to_keep=1))
 
 
 @torch.no_grad()
@@ -89,13 +85,13 @@ def compiled_forward():
 
     def measure(model, ids):
         compiled = torch.compile(model, mode="reduce-overhead")
-        return repeated(partial(compiled, ids, logits_to_keep=1, use_cache=False))
+        return timer(compiled, ids, logits_to_keep=1, use_cache=False)
 
     compare_models("compiled forward", measure, SIZES[:1])
 
 
 def generate():
-    compare_models("generate", lambda model, ids: repeated(partial(model.generate, ids, max_new_tokens=NEW_TOKENS)))
+    compare_models("generate", lambda model, ids: timer(model.generate, ids, max_new_tokens=NEW_TOKENS))
 
 
 def text_pipeline():
@@ -104,7 +100,7 @@ def text_pipeline():
     def measure(model, ids):
         texts = [" word" * (ids.shape[1] - 9 * row) for row in range(len(ids))]
         run = pipeline("text-generation", model, tokenizer=tokenizer, batch_size=len(ids))
-        return repeated(partial(run, texts, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS))
+        return timer(run, texts, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS)
 
     compare_models("pipeline", measure)
 
@@ -120,17 +116,25 @@ class StepTimes(TrainerCallback):
         self.seconds.append(now() - self.start)
 
 
+def step_seconds(trainer):
+    """The very first step, and then the last step of each further run."""
+    times = StepTimes()
+    trainer.add_callback(times)
+    trainer.train()
+    yield times.seconds[0]
+    while True:
+        trainer.train()
+        yield times.seconds[-1]
+
+
 def compare_trainers(work, make_trainer):
     def measure(model, ids):
-        with tempfile.TemporaryDirectory() as folder:
-            options = {"output_dir": folder, "max_steps": CALLS, "per_device_train_batch_size": len(ids)}
-            options |= {"bf16": ON_GPU, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
-            trainer, times = make_trainer(with_lora(model), ids.tolist(), options), StepTimes()
-            trainer.add_callback(times)
-            trainer.train()
-        return times.seconds
+        options = {"output_dir": folder, "max_steps": 2, "per_device_train_batch_size": len(ids)}
+        options |= {"bf16": ON_GPU, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+        return partial(next, step_seconds(make_trainer(with_lora(model), ids.tolist(), options)))
 
-    compare_models(work, measure)
+    with tempfile.TemporaryDirectory() as folder:
+        compare_models(work, measure)
 
 
 def trainer():
