@@ -22,7 +22,8 @@ def launched_kernels():
 def test_every_kernel_compiles_within_shared_memory(capability, shared_kib):
     """sm_80 gets the configurations of consumer cards, so it is held to their limit."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment["DISABLE_PTXAS_OPT"] = "1"  # quicker, and shared memory is laid out before ptxas runs
+    # Quicker, and shared memory is laid out before ptxas runs.
+    environment |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
     environment["TRITON_DEFAULT_FP_FUSION"] = "0"
     script = Path(__file__).with_name("ahead_of_time.py")
     run = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
