@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -25,6 +26,14 @@ def pytest_configure():
         return first_call(self, *args, **kwargs)
 
     InterpretedFunction.__call__ = call
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_imports():
+    """Walking the libraries' objects in every garbage collection took an eighth of the suite's time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

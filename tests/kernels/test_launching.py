@@ -70,6 +70,7 @@ def test_a_step_repeats_under_the_deterministic_flag(device):
 @pytest.mark.gpu
 def test_new_lengths_and_decode_steps_compile_nothing():
     def variants():
+        gc.unfreeze()  # frozen objects are not listed
         kernels = (each for each in gc.get_objects() if type(each) is jit.JITFunction)
         return {each.fn: sum(len(cache[0]) for cache in each.device_caches.values()) for each in kernels}
 
