@@ -1,6 +1,5 @@
 """`hf_cqsa.attention` beside PyTorch's SDPA and stream-cqsa, in bf16."""
 
-import statistics
 import time
 from functools import partial
 
@@ -10,7 +9,17 @@ from torch.nn.functional import scaled_dot_product_attention
 import hf_cqsa
 from cqsa_kernels.attention import KERNEL
 from cqsa_kernels.attention.rule import ScoreRule, TileGradients
-from harness import command_line, device_ms, report, seconds, seconds_and_gib, wall_us, with_backward
+from harness import (
+    command_line,
+    device_ms,
+    in_turns,
+    later_medians,
+    report,
+    seconds,
+    seconds_and_gib,
+    wall_us,
+    with_backward,
+)
 
 sdpa = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
 cqsa = partial(hf_cqsa.attention, is_causal=True, enable_gqa=True)
@@ -89,11 +98,9 @@ def resident():
             ("forward", lambda f, x: partial(f, *x)),
             ("both", lambda f, x: with_backward(f, trained(x), x[0])),
         ):
-            runs = [wrap(function, inputs) for function in (sdpa, cqsa)]
-            # In turn, because the clock of a warm card drifts by more than the two differ.
-            rounds = [[device_ms(run) if tokens < 20_000 else seconds(run) for run in runs] for _ in range(4)]
-            theirs, ours = map(statistics.median, zip(*rounds[1:], strict=True))
-            figures[name] = theirs / ours
+            clock = device_ms if tokens < 20_000 else seconds
+            timers = [partial(clock, wrap(function, inputs)) for function in (sdpa, cqsa)]
+            *_, figures[name] = later_medians(*in_turns(timers, least_seconds=0))
         report(f"{tokens} tokens resident, speed over SDPA's", "0.95x", **figures)
 
 
