@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import logging
 import os
@@ -12,11 +13,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_configure():
-    """The interpreter would rebind all of `triton.language` for each call of a device function: 40% of its time."""
     if not INTERPRETED:
         return
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
+    # The interpreter would work out overflow checks and then drop them, which takes a quarter of its time.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    # It would also rebind all of `triton.language` for each call of a device function.
     first_call, called = InterpretedFunction.__call__, set()
 
     def call(self, *args, **kwargs):

@@ -84,6 +84,7 @@ def test_demo(teacher, monkeypatch):
     assert hybrid_cache < teacher_cache
 
 
+@pytest.mark.slow
 def test_upload(teacher, tmp_path):
     folder = tmp_path / "out"
     assert command("convert", teacher, folder).exit_code == 0

@@ -80,6 +80,7 @@ def site(tmp_path_factory):
     return site
 
 
+@pytest.mark.slow
 def test_the_wheel_is_pure_and_complete(site):
     (description,) = site.glob("*.dist-info/WHEEL")
     assert "Tag: py3-none-any" in description.read_text()
@@ -87,6 +88,7 @@ def test_the_wheel_is_pure_and_complete(site):
         assert files_in(site / package.name) == files_in(package) | {Path("py.typed")}
 
 
+@pytest.mark.slow
 def test_the_installed_package_converts_generates_and_trains_without_triton(site, tmp_path):
     save_teacher(tmp_path / "llama")
     python("-c", JOB, site, path=[site], cwd=tmp_path)

@@ -12,6 +12,8 @@ from hf_cqsa.attention import executor
 from oracles import assert_matches, naive_attention
 from probes import peak_bytes
 
+pytestmark = pytest.mark.slow
+
 
 def assert_within_budget(inputs, budget, device, grad):
     """The budget, and the plan's own figure, cover both passes together."""

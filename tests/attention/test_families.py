@@ -217,7 +217,7 @@ def test_checkpointing_replays_dropout(reentrant, device):
     assert_same(*gradients)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("long", [False, True], ids=["one graph", "mask outside the graph"])
 def test_a_model_compiles(family, long, device, monkeypatch):
     torch._dynamo.reset()

@@ -81,6 +81,7 @@ def test_the_chunked_loss_is_the_plain_one(device, monkeypatch):
 
 
 @pytest.mark.parametrize("window", [0, 4])
+@pytest.mark.slow
 def test_training_brings_the_student_nearer(window, source, tmp_path, device):
     teacher, ids = AutoModelForCausalLM.from_pretrained(source), token_ids("cpu", 16, 32)
 
@@ -91,6 +92,7 @@ def test_training_brings_the_student_nearer(window, source, tmp_path, device):
     assert distance(30_000) < 0.95 * distance(0)
 
 
+@pytest.mark.slow
 def test_each_stage_lowers_its_own_loss(source, tmp_path, monkeypatch):
     seen, forward = defaultdict(list), losses.Objective.forward
 
@@ -173,6 +175,7 @@ def test_replayed_steps_give_the_same_model(source, tmp_path, device, monkeypatc
 
 
 @pytest.mark.usefixtures("frequent_checkpoints")
+@pytest.mark.slow
 def test_a_run_stopped_at_every_write_ends_the_same(source, tmp_path, device, monkeypatch):
     convert(source, tmp_path / "unbroken", **SHORT, device=device)
     writes, fsync, started = itertools.count(), os.fsync, fail_at_step(monkeypatch, 0, None)
@@ -215,6 +218,7 @@ def run_python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_killed_process_resumes(source, tmp_path):
     assert run_python("-c", KILLED, source, tmp_path / "killed").returncode == -signal.SIGKILL
     assert list(tmp_path.glob("killed.unfinished/*checkpoint.pt.partial"))
@@ -236,6 +240,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_state(source, tmp_path, m
 
 
 @pytest.mark.parametrize("checkpoints", [True, False])
+@pytest.mark.slow
 def test_a_full_disk_stops_and_loses_nothing(checkpoints, source, tmp_path, request):
     convert(source, tmp_path / "unbroken", **SHORT, device="cpu")
     if checkpoints:

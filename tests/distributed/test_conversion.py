@@ -55,6 +55,7 @@ def source(tmp_path):
 
 @pytest.mark.usefixtures("brief_evaluation")
 @pytest.mark.parametrize(("size", "sharded"), [(3, False), (2, True)], ids=["ddp", "fsdp2"])
+@pytest.mark.slow
 def test_ranks_convert_and_resume_as_one_process_does(size, sharded, source, tmp_path):
     convert(source, tmp_path / "alone", **OPTIONS, device="cpu")
     assert ranks.run(size, stopped_and_resumed, source, tmp_path / "shared", sharded, "cpu") == [[5, 6, 7, 8, 9]] * size

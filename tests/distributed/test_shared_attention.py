@@ -16,6 +16,8 @@ from hf_cqsa.attention.schedule import scores_of
 from oracles import assert_matches, differentiate, naive_attention
 from probes import peak_bytes
 
+pytestmark = pytest.mark.slow
+
 
 def shared(device, **options):
     return partial(hf_cqsa.attention, enable_gqa=True, group=dist.group.WORLD, device=device, **options)

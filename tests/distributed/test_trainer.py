@@ -82,6 +82,7 @@ def one_process():
     return trained(new_model(), rows(UNEVEN), "cpu")[:2]
 
 
+@pytest.mark.slow
 def test_ddp_under_accelerate_launch(one_process, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -61,6 +61,7 @@ def test_many_short_rows_keep_to_the_cap():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "window"])
+@pytest.mark.slow
 def test_kept_graphs_keep_to_the_cap(family, stream_plans):
     model, ids = hf_cqsa.enable_streaming(build(family, hidden_size=256), "20MiB"), token_ids("cpu", 1, 3000)
     peak = peak_bytes(lambda: model(ids, labels=ids).loss.backward(), ids.device)[0]
